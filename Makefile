@@ -1,0 +1,34 @@
+PYTHON ?= python3
+BIN := .venv/bin
+ALL_EXTRAS := dev,atari,box2d,dm-control,envpool,mujoco
+
+.PHONY: train test test-all lint bench
+
+train: .venv/.has-canter
+	$(BIN)/canter train ppo CartPole-v1
+
+test: .venv/.has-dev
+	$(BIN)/pytest -n 2 -m "not slow"
+
+test-all: .venv/.has-all
+	$(BIN)/pytest -n 2
+
+lint: .venv/.has-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# `make bench GROUP=estimators` times one group.
+bench: .venv/.has-bench
+	$(BIN)/python -m benchmarks $(GROUP)
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/.has-dev: EXTRAS := [dev]
+.venv/.has-all: EXTRAS := [$(ALL_EXTRAS)]
+.venv/.has-bench: EXTRAS := [$(ALL_EXTRAS),bench]
+.venv/.has-%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --editable ".$(EXTRAS)"
+	touch $@

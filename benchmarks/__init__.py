@@ -1,0 +1,1 @@
+"""canter timed beside its peers. Run `python -m benchmarks [GROUP...]`."""

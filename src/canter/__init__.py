@@ -1,0 +1,3 @@
+"""Fast, small reinforcement learning on PyTorch."""
+
+__version__ = "0.1.0"

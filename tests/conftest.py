@@ -1,0 +1,16 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import settings
+
+# Seeded and without deadlines: a first call may compile a kernel.
+settings.register_profile("canter", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("canter")
+
+torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+    np.random.seed(0)
