@@ -1,0 +1,54 @@
+"""What a dense layer does beside its product: the bias and the activation, and their derivatives."""
+
+import numpy as np
+
+from canter.core.jit import vector_kernel
+
+IDENTITY, TANH, RELU = 0, 1, 2
+
+_ZERO, _ONE = np.float32(0), np.float32(1)
+
+# tanh(x) = x P(x²) / Q(x²), a minimax fit on [-9, 9]. Unlike libm's tanh it vectorises.
+_LIMIT = np.float32(9)
+_P1, _P2, _P3, _P4 = np.array([0.133839804, 0.0034989962, 2.06612647e-05, 1.3419825e-08], np.float32)
+_Q1, _Q2, _Q3, _Q4 = np.array([0.467173019, 0.0258902068, 0.000329103858, 7.8047306e-07], np.float32)
+
+
+@vector_kernel
+def activate(out: np.ndarray, bias: np.ndarray, activation: int) -> None:
+    """out = activation(out + bias), on [rows, width]. The comparisons are written so that NaN passes."""
+    rows, width = out.shape
+    for i in range(rows):
+        if activation == TANH:
+            for j in range(width):
+                x = out[i, j] + bias[j]
+                x = _LIMIT if x > _LIMIT else x
+                x = -_LIMIT if x < -_LIMIT else x
+                s = x * x
+                p = _ONE + s * (_P1 + s * (_P2 + s * (_P3 + s * _P4)))
+                q = _ONE + s * (_Q1 + s * (_Q2 + s * (_Q3 + s * _Q4)))
+                y = x * p / q
+                y = _ONE if y > _ONE else y
+                out[i, j] = -_ONE if y < -_ONE else y
+        else:
+            floor = _ZERO if activation == RELU else np.float32(-np.inf)
+            for j in range(width):
+                x = out[i, j] + bias[j]
+                out[i, j] = floor if x < floor else x
+
+
+@vector_kernel
+def activate_backward(grad: np.ndarray, out: np.ndarray, activation: int, bias_grad: np.ndarray) -> None:
+    """Turn the gradient of `activate`'s result `out` into that of its input, and sum it over the rows."""
+    rows, width = out.shape
+    for j in range(width):
+        bias_grad[j] = _ZERO
+    for i in range(rows):
+        for j in range(width):
+            g, y = grad[i, j], out[i, j]
+            if activation == TANH:
+                g *= _ONE - y * y
+            elif activation == RELU:
+                g = _ZERO if y <= _ZERO else g
+            grad[i, j] = g
+            bias_grad[j] += g

@@ -1,0 +1,140 @@
+"""An MLP's forward and backward passes, as BLAS products and one kernel a layer."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from canter.core.errors import UsageError
+from canter.fused.activations import activate, activate_backward
+from canter.fused.layers import dense_layers, why_not_fusable
+
+__all__ = ["FusedMLP", "gradient_array", "why_not_fusable"]
+
+_FLOAT32 = np.dtype(np.float32)
+_MAX_ROW_COUNTS = 8
+
+
+class FusedMLP:
+    """Runs a fusable module on NumPy views of its parameters, so there is nothing to synchronise.
+
+    Parameters that are replaced or moved, as `FusedAdam` moves them, are found again.
+    """
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
+        self._bind()
+
+    def forward(self, x: np.ndarray) -> np.ndarray:
+        """[rows, in_features] to [rows, out_features], in float32. The next call overwrites the result."""
+        if [owner[name].data_ptr() for owner, name in self._slots] != self._addresses:
+            self._bind()
+        if type(x) is not np.ndarray or x.dtype != _FLOAT32 or x.shape[1:] != self._input_shape:
+            raise UsageError(
+                f"The network takes a float32 array of shape [rows, {self.in_features}], not {_describe(x)}. "
+                "Convert the input (DoubleToFloat does that for an env), or change the network's size."
+            )
+        self._input = x
+        self._outputs = self._output_scratch.get(len(x)) or self._allocate(len(x))
+        for (transposed, bias, activation), out in zip(self._layers, self._outputs):  # noqa: B905
+            x = x.dot(transposed, out)
+            activate(x, bias, activation)
+        return x
+
+    def backward(self, grad_out: np.ndarray, *, weights: bool = True, input: bool = False) -> Any:
+        """Backpropagate [rows, out_features] through the last `forward`, whose input must be unchanged.
+
+        With `weights`, every parameter's `.grad` is overwritten in place. With `input`, the input's gradient
+        is returned, and is valid until the next call.
+        """
+        if not self._outputs:
+            raise UsageError("Call forward before backward.")
+        if grad_out.shape != self._outputs[-1].shape:
+            raise UsageError(
+                f"The gradient has shape {list(grad_out.shape)}, not {list(self._outputs[-1].shape)}. "
+                "Give one value for each output of the last forward pass."
+            )
+        values = [self._input, *self._outputs]
+        grads = self._grad_scratch.get(len(grad_out))
+        if grads is None:
+            grads = self._grad_scratch[len(grad_out)] = [_aligned(*value.shape) for value in values]
+        targets = self._gradient_targets() if weights else self._discarded
+        grads[-1][...] = grad_out
+        for index in range(len(self._layers) - 1, -1, -1):
+            transposed, _, activation = self._layers[index]
+            weight_grad, bias_grad = targets[index]
+            grad = grads[index + 1]
+            activate_backward(grad, values[index + 1], activation, bias_grad)
+            if weight_grad is not None:
+                grad.T.dot(values[index], weight_grad)
+            if index or input:
+                grad.dot(transposed.T, grads[index])
+        return grads[0] if input else None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A copy of a view is no view: copies and pickles start again from the module.
+        return type(self), (self.module,)
+
+    def _bind(self) -> None:
+        layers = dense_layers(self.module)
+        self._linears = [layer.linear for layer in layers]
+        self._slots: list[tuple[Any, str]] = [
+            (linear._parameters, name) for linear in self._linears for name, _ in linear.named_parameters()
+        ]
+        self._addresses = [owner[name].data_ptr() for owner, name in self._slots]
+        self._layers = [
+            (linear.weight.detach().numpy().T, _bias_array(linear), activation)
+            for linear, activation in layers
+        ]
+        self.in_features: int = self._linears[0].weight.shape[1]
+        self.out_features: int = self._linears[-1].weight.shape[0]
+        self._input_shape = (self.in_features,)
+        self._discarded: list[tuple[Any, Any]] = [(None, np.empty_like(bias)) for _, bias, _ in self._layers]
+        self._targets = self._discarded
+        self._grad_addresses: list[int] = []
+        self._output_scratch: dict[int, list[np.ndarray]] = {}
+        self._grad_scratch: dict[int, list[np.ndarray]] = {}
+        self._outputs: list[np.ndarray] = []
+
+    def _allocate(self, rows: int) -> list[np.ndarray]:
+        if len(self._output_scratch) == _MAX_ROW_COUNTS:
+            self._output_scratch.clear()
+            self._grad_scratch.clear()
+        self._output_scratch[rows] = [_aligned(rows, len(bias)) for _, bias, _ in self._layers]
+        return self._output_scratch[rows]
+
+    def _gradient_targets(self) -> list[tuple[Any, Any]]:
+        """Views of each layer's two `.grad`s, renewed when an optimiser has dropped or moved one."""
+        grads = [owner[name].grad for owner, name in self._slots]
+        if [None if grad is None else grad.data_ptr() for grad in grads] != self._grad_addresses:
+            self._targets = [
+                (gradient_array(linear.weight), spare if linear.bias is None else gradient_array(linear.bias))
+                for linear, (_, spare) in zip(self._linears, self._discarded, strict=True)
+            ]
+            self._grad_addresses = [owner[name].grad.data_ptr() for owner, name in self._slots]
+        return self._targets
+
+
+def gradient_array(parameter: torch.Tensor) -> np.ndarray:
+    """A NumPy view of `parameter.grad`, which is made if there is none."""
+    if parameter.grad is None:
+        parameter.grad = torch.zeros_like(parameter)
+    return parameter.grad.numpy()
+
+
+def _bias_array(linear: nn.Linear) -> np.ndarray:
+    if linear.bias is None:
+        return np.zeros(len(linear.weight), np.float32)
+    return linear.bias.detach().numpy()
+
+
+def _aligned(*shape: int) -> np.ndarray:
+    # torch aligns to a cache line and NumPy to 16 bytes, which splits every other vector load.
+    return torch.empty(shape, dtype=torch.float32, device="cpu").numpy()
+
+
+def _describe(x: Any) -> str:
+    if isinstance(x, np.ndarray):
+        return f"{x.dtype} of shape {list(x.shape)}"
+    return f"a {type(x).__name__}"
