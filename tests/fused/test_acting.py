@@ -57,7 +57,7 @@ def test_extreme_draws_never_choose_an_impossible_action():
 def test_gaussian_draws_are_independent_with_the_right_spread(actor):
     record, acting = observations(20_000), make_acting("gaussian", actor)
     result = acting(record)
-    normal = Normal(output(actor, record), acting.log_std.detach().exp())
+    normal = Normal(output(actor, record), acting._log_std.parameter.detach().exp())
     action = torch.from_numpy(result["action"])
     noise = (action - normal.mean) / normal.stddev
     np.testing.assert_allclose(noise.mean(0), 0, atol=0.03)
@@ -86,18 +86,23 @@ def test_the_generator_state_is_all_the_state(actor, kind):
 def test_acting_sees_weights_that_an_optimiser_moved_later(actor):
     record, acting = observations(3), make_acting("gaussian", actor, deterministic=True)
     acting(record)
-    FusedAdam([*actor.parameters(), acting.log_std], lr=1).weights.fill_(0.25)
+    FusedAdam([*actor.parameters(), acting._log_std.parameter], lr=1).weights.fill_(0.25)
     result = acting(record)
     np.testing.assert_allclose(result["action"], output(actor, record), atol=1e-5)
     np.testing.assert_allclose(result["action_log_prob"], -5 * (0.25 + math.log(2 * math.pi) / 2), rtol=1e-6)
 
 
+def test_a_row_that_allows_nothing_is_left_unmasked(actor):
+    record = observations(50)
+    masked = record | {"action_mask": np.zeros((50, 5), bool)}
+    np.testing.assert_equal(
+        make_acting("categorical", actor)(masked), make_acting("categorical", actor)(record)
+    )
+
+
 def test_bad_inputs_are_named(actor):
     acting, record = make_acting("categorical", actor), observations(3)
     mask = np.ones((3, 5), bool)
-    mask[1] = False
-    with pytest.raises(UsageError, match="no action in row 1"):
-        acting(record | {"action_mask": mask})
     with pytest.raises(UsageError, match=r"bool of shape \[3, 5\]"):
         acting(record | {"action_mask": mask[:2]})
     with pytest.raises(UsageError, match="log_std must hold 5"):

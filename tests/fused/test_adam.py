@@ -82,7 +82,7 @@ def test_autograd_fills_the_flat_gradient():
     for _ in range(2):
         optimizer.zero_grad()
         layer(torch.tensor([3.0, 4.0])).sum().backward()
-    assert optimizer.gradients.tolist() == [3, 4, 1]
+    assert optimizer.gradients[optimizer.gradients != 0].tolist() == [3, 4, 1]
 
 
 @pytest.mark.parametrize("move", ["share_memory", "new_data", "deepcopy", "pickle"])

@@ -4,13 +4,16 @@ import math
 import numpy as np
 import pytest
 import torch
+from tensordict import TensorDict
+from tensordict.nn import TensorDictModule
 from torch import nn
 from torch.distributions import Categorical, Independent, Normal
 
 from canter.core.errors import UsageError
 from canter.fused.adam import FusedAdam
 from canter.fused.ppo import FusedPPO
-from canter.modules.mlp import MLP
+from canter.modules import MLP, IndependentNormal, MaskedCategorical, ProbabilisticActor, ValueOperator
+from canter.objectives import ClipPPOLoss
 
 SETTINGS = {"clip_epsilon": 0.15, "entropy_coeff": 0.05, "critic_coeff": 0.7}
 
@@ -26,14 +29,15 @@ class Networks(nn.Module):
         out = self.actor(observation)
         if self.log_std is not None:
             return Independent(Normal(out, self.log_std.exp()), 1)
-        return Categorical(logits=out if mask is None else out.masked_fill(~mask, -math.inf))
+        if mask is not None:
+            out = out.masked_fill(~mask & mask.any(-1, keepdim=True), -math.inf)
+        return Categorical(logits=out)
 
 
 def make_batch(networks, kind, size=200):
     batch = {"observation": torch.randn(size, networks.actor.in_features) * 2}
     if kind == "masked":
         batch["action_mask"] = torch.rand(size, networks.actor.out_features) < 0.5
-        batch["action_mask"][torch.arange(size), torch.randint(networks.actor.out_features, (size,))] = True
     with torch.no_grad():
         distribution = networks.distribution(batch["observation"], batch.get("action_mask"))
         batch["action"] = distribution.sample()
@@ -68,8 +72,28 @@ def paper_loss(networks, batch, normalize_advantage):
     }
 
 
-def assert_follows_autograd(networks, kind, loss, normalize_advantage, row_counts=(64, 37, 1, 2, 64)):
-    reference, batch = copy.deepcopy(networks), make_batch(networks, kind)
+def clip_ppo_loss(networks, batch, normalize_advantage):
+    if networks.log_std is not None:
+        family, keys = IndependentNormal, ["loc", "scale"]
+        module = TensorDictModule(
+            lambda x: (networks.actor(x), networks.log_std.exp().expand(len(x), -1)), ["observation"], keys
+        )
+    else:
+        family, keys = Categorical, {"logits": "logits"}
+        if "action_mask" in batch:
+            family, keys["mask"] = MaskedCategorical, "action_mask"
+        module = TensorDictModule(networks.actor, ["observation"], ["logits"])
+    actor = ProbabilisticActor(module, keys, distribution_class=family, return_log_prob=True)
+    options = SETTINGS | {"loss_critic_type": "l2", "normalize_advantage": normalize_advantage}
+    columns = {key: batch[key][:, None] for key in ("advantage", "value_target")}
+    data = TensorDict(batch | columns, [len(batch["action"])])
+    return ClipPPOLoss(actor, ValueOperator(networks.critic), **options)(data)
+
+
+def assert_follows_autograd(
+    networks, kind, loss, normalize_advantage, row_counts=(64, 37, 1, 2, 64), change=None
+):
+    reference, batch = copy.deepcopy(networks), make_batch(networks, kind) | (change or {})
     learner = make_learner(networks, normalize_advantage=normalize_advantage)
     optimizer = torch.optim.Adam(reference.parameters(), 3e-3, eps=1e-5)
     pairs = list(zip(networks.parameters(), reference.parameters(), strict=True))
@@ -97,8 +121,15 @@ def assert_follows_autograd(networks, kind, loss, normalize_advantage, row_count
 @pytest.mark.parametrize("normalize_advantage", [False, True])
 @pytest.mark.parametrize("activation", [nn.Tanh, nn.ReLU])
 @pytest.mark.parametrize("kind", ["categorical", "masked", "gaussian"])
-def test_updates_follow_the_paper_under_autograd(kind, activation, normalize_advantage):
-    assert_follows_autograd(Networks(kind, activation), kind, paper_loss, normalize_advantage)
+@pytest.mark.parametrize("loss", [paper_loss, clip_ppo_loss])
+def test_updates_follow_autograd(loss, kind, activation, normalize_advantage):
+    assert_follows_autograd(Networks(kind, activation), kind, loss, normalize_advantage)
+
+
+@pytest.mark.parametrize("kind", ["categorical", "gaussian"])
+def test_a_ratio_that_would_overflow_is_capped_as_in_the_loss(kind):
+    change = {"action_log_prob": np.tile(np.float32([-1, -1000]), 100)}
+    assert_follows_autograd(Networks(kind), kind, clip_ppo_loss, False, (64,), change)
 
 
 @pytest.mark.parametrize("kind", ["categorical", "masked", "gaussian"])
@@ -157,7 +188,11 @@ def test_nan_reaches_the_figures(kind, key):
         ("categorical", {"action": np.full(200, -1)}, "action -1"),
         ("categorical", {"action": np.zeros((200, 3), np.int64)}, "one-hot"),
         ("categorical", {"action": np.zeros(200, np.float32)}, "integer"),
-        ("categorical", {"action_mask": np.zeros((200, 3), bool)}, "forbids"),
+        (
+            "categorical",
+            {"action": np.full(200, 1), "action_mask": np.tile([True, False, True], (200, 1))},
+            "forbids",
+        ),
         ("categorical", {"action_mask": np.ones((200, 2), bool)}, "action_mask must"),
         ("categorical", {"advantage": np.zeros((200, 2), np.float32)}, "advantage"),
         ("categorical", {"advantage": torch.zeros(200)}, "NumPy"),

@@ -9,7 +9,7 @@ from torch import nn
 from canter.core.errors import UsageError
 from canter.core.jit import kernel
 from canter.core.record import Record
-from canter.fused.heads import HALF_LOG_TWO_PI, checked_log_std, checked_mask
+from canter.fused.heads import HALF_LOG_TWO_PI, LogStd, checked_mask
 from canter.fused.mlp import FusedMLP
 
 _NO_DRAWS = np.empty(0)
@@ -42,13 +42,13 @@ class GaussianActing:
         deterministic: bool = False,
     ) -> None:
         self._network = FusedMLP(actor)
-        self.log_std = log_std
+        self._log_std = LogStd(log_std)
         self.rng = rng
         self.deterministic = deterministic
 
     def __call__(self, record: Record, /) -> Record:
         mean = self._network.forward(record["observation"])
-        log_std = checked_log_std(self.log_std, mean)
+        log_std = self._log_std.fitting(mean)
         noise = np.zeros(mean.shape) if self.deterministic else self.rng.standard_normal(mean.shape)
         action, log_prob = np.empty_like(mean), np.empty(len(mean), np.float32)
         _perturb(mean, log_std, noise, action, log_prob)
@@ -61,12 +61,11 @@ def choose(
     """Each row's action and its log-probability: by float64 `draws` [rows] from [0, 1), or else the mode."""
     rows = len(logits)
     action, log_prob = np.empty(rows, np.int64), np.empty(rows, np.float32)
-    mask = checked_mask(mask, logits)
-    bad_row = _choose(logits, mask, _NO_DRAWS if draws is None else draws, action, log_prob)
+    bad_row = _choose(
+        logits, checked_mask(mask, logits), _NO_DRAWS if draws is None else draws, action, log_prob
+    )
     if bad_row < 0:
         return action, log_prob
-    if len(mask) and not mask[bad_row].any():
-        raise UsageError(f"action_mask allows no action in row {bad_row}. Leave at least one legal.")
     raise UsageError(
         f"The policy's logits in row {bad_row} are {logits[bad_row]}, which is no distribution. "
         "Look for NaN or infinity in the observation; if there is none, training has diverged: lower the lr."
@@ -79,8 +78,10 @@ def _choose(
 ) -> int:
     """Returns a row that has no distribution, or else -1."""
     rows, n = logits.shape
-    masked = len(mask) > 0
     for i in range(rows):
+        masked = False  # As in MaskedCategorical, a row that allows nothing is left unmasked.
+        for j in range(mask.shape[1]):
+            masked |= mask[i, j]
         top, chosen = -math.inf, -1
         for j in range(n):
             if (not masked or mask[i, j]) and logits[i, j] > top:
@@ -110,9 +111,12 @@ def _perturb(
     mean: np.ndarray, log_std: np.ndarray, noise: np.ndarray, action: np.ndarray, log_prob: np.ndarray
 ) -> None:
     rows, n = mean.shape
+    for j in range(n):
+        std = math.exp(log_std[j])
+        for i in range(rows):
+            action[i, j] = mean[i, j] + std * noise[i, j]
     for i in range(rows):
         total = 0.0
         for j in range(n):
-            action[i, j] = mean[i, j] + math.exp(log_std[j]) * noise[i, j]
             total -= 0.5 * noise[i, j] * noise[i, j] + log_std[j] + HALF_LOG_TWO_PI
         log_prob[i] = total

@@ -6,7 +6,7 @@ from canter.core.jit import vector_kernel
 
 IDENTITY, TANH, RELU = 0, 1, 2
 
-_ZERO, _ONE = np.float32(0), np.float32(1)
+_ZERO, _ONE, _NO_FLOOR = np.float32(0), np.float32(1), np.float32(-np.inf)
 
 # tanh(x) = x P(x²) / Q(x²), a minimax fit on [-9, 9]. Unlike libm's tanh it vectorises.
 _LIMIT = np.float32(9)
@@ -18,23 +18,25 @@ _Q1, _Q2, _Q3, _Q4 = np.array([0.467173019, 0.0258902068, 0.000329103858, 7.8047
 def activate(out: np.ndarray, bias: np.ndarray, activation: int) -> None:
     """out = activation(out + bias), on [rows, width]. The comparisons are written so that NaN passes."""
     rows, width = out.shape
+    floor = _ZERO if activation == RELU else _NO_FLOOR
     for i in range(rows):
-        if activation == TANH:
-            for j in range(width):
-                x = out[i, j] + bias[j]
-                x = _LIMIT if x > _LIMIT else x
-                x = -_LIMIT if x < -_LIMIT else x
-                s = x * x
-                p = _ONE + s * (_P1 + s * (_P2 + s * (_P3 + s * _P4)))
-                q = _ONE + s * (_Q1 + s * (_Q2 + s * (_Q3 + s * _Q4)))
-                y = x * p / q
-                y = _ONE if y > _ONE else y
-                out[i, j] = -_ONE if y < -_ONE else y
-        else:
-            floor = _ZERO if activation == RELU else np.float32(-np.inf)
-            for j in range(width):
-                x = out[i, j] + bias[j]
-                out[i, j] = floor if x < floor else x
+        for j in range(width):
+            x = out[i, j] + bias[j]
+            out[i, j] = floor if x < floor else x
+    if activation != TANH:
+        return
+    # One long loop, because a row is too short to fill the pipeline.
+    flat = out.reshape(-1)
+    for i in range(len(flat)):
+        x = flat[i]
+        x = _LIMIT if x > _LIMIT else x
+        x = -_LIMIT if x < -_LIMIT else x
+        s = x * x
+        p = _ONE + s * (_P1 + s * (_P2 + s * (_P3 + s * _P4)))
+        q = _ONE + s * (_Q1 + s * (_Q2 + s * (_Q3 + s * _Q4)))
+        y = x * p / q
+        y = _ONE if y > _ONE else y
+        flat[i] = -_ONE if y < -_ONE else y
 
 
 @vector_kernel
@@ -44,11 +46,13 @@ def activate_backward(grad: np.ndarray, out: np.ndarray, activation: int, bias_g
     for j in range(width):
         bias_grad[j] = _ZERO
     for i in range(rows):
-        for j in range(width):
-            g, y = grad[i, j], out[i, j]
-            if activation == TANH:
-                g *= _ONE - y * y
-            elif activation == RELU:
-                g = _ZERO if y <= _ZERO else g
-            grad[i, j] = g
-            bias_grad[j] += g
+        if activation == TANH:
+            for j in range(width):
+                g = grad[i, j] * (_ONE - out[i, j] * out[i, j])
+                grad[i, j] = g
+                bias_grad[j] += g
+        else:
+            for j in range(width):
+                g = grad[i, j] * np.float32((out[i, j] != _ZERO) | (activation != RELU))
+                grad[i, j] = g
+                bias_grad[j] += g

@@ -14,13 +14,14 @@ from canter.core.jit import vector_kernel
 # Moments that decay below this become 0. They would go on into denormals, which are many times slower.
 _NEGLIGIBLE = np.float32(1e-34)
 _ZERO = np.float32(0)
+_CACHE_LINE = 16  # float32 values
 _UNSUPPORTED_OPTIONS = ("weight_decay", "amsgrad", "maximize")
 
 
 class FusedAdam:
     """`clip_grad_norm_` and then `torch.optim.Adam.step` (Kingma and Ba, 2015), in one kernel.
 
-    The parameters become views of the flat tensor `weights`, and their `.grad`s views of `gradients`, which
+    The parameters become views of the flat, padded tensor `weights`, and their `.grad`s of `gradients`, which
     `FusedMLP` or autograd fills. `step` leaves the gradients unclipped, and takes a missing one as zero.
     """
 
@@ -41,7 +42,9 @@ class FusedAdam:
         self.lr, self.eps, self.betas, self.max_grad_norm = lr, eps, betas, max_grad_norm
         self.steps = 0
         self._shapes = [parameter.shape for parameter in self.parameters]
-        size = sum(parameter.numel() for parameter in self.parameters)
+        # Each parameter starts on a cache line, which BLAS reads and writes faster.
+        lengths = [-(-shape.numel() // _CACHE_LINE) * _CACHE_LINE for shape in self._shapes]
+        *self._starts, size = itertools.accumulate(lengths, initial=0)
         self.weights, self.gradients, self._exp_avg, self._exp_avg_sq = (
             torch.zeros(size, dtype=torch.float32, device="cpu") for _ in range(4)
         )
@@ -110,15 +113,17 @@ class FusedAdam:
         self.lr, self.eps, self.betas = float(group["lr"]), group["eps"], tuple(group["betas"])
         self.steps = steps.pop()
         for name, flat in (("exp_avg", self._exp_avg), ("exp_avg_sq", self._exp_avg_sq)):
-            flat.copy_(torch.cat([state[name].flatten() for state in states]) if states else torch.zeros(()))
+            flat.zero_()
+            for view, state in zip(self._split(flat), states, strict=False):
+                view.copy_(state[name])
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self._adopt()
 
     def _split(self, flat: torch.Tensor) -> list[torch.Tensor]:
-        parts = flat.split([shape.numel() for shape in self._shapes])
-        return [part.view(shape) for part, shape in zip(parts, self._shapes, strict=True)]
+        places = zip(self._starts, self._shapes, strict=True)
+        return [flat[start : start + shape.numel()].view(shape) for start, shape in places]
 
     def _current_addresses(self) -> list[int | None]:
         grads = [parameter.grad for parameter in self.parameters]

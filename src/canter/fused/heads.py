@@ -5,6 +5,7 @@ So a head's `backward` takes that, and serves them all.
 """
 
 import math
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,7 +22,10 @@ _LEAST_LOGIT = -60.0
 
 
 class CategoricalHead:
-    """A categorical distribution on logits [rows, n], with int64 actions [rows]."""
+    """A categorical distribution on logits [rows, n], with int64 actions [rows].
+
+    As in `MaskedCategorical`, a row whose mask allows nothing is left unmasked.
+    """
 
     def evaluate(
         self, logits: np.ndarray, action: np.ndarray, mask: np.ndarray | None
@@ -59,7 +63,7 @@ class GaussianHead:
     """A diagonal Gaussian on means [rows, n] with a learned `log_std` [n], and actions [rows, n]."""
 
     def __init__(self, log_std: torch.Tensor) -> None:
-        self.log_std = log_std
+        self._source = LogStd(log_std)
 
     def evaluate(
         self, mean: np.ndarray, action: np.ndarray, mask: np.ndarray | None
@@ -70,7 +74,7 @@ class GaussianHead:
                 f"This Gaussian policy takes float actions of shape {list(mean.shape)} and no action_mask. "
                 f"It got {action.dtype} of shape {list(action.shape)}{'' if mask is None else ' and a mask'}."
             )
-        self._log_std = checked_log_std(self.log_std, mean)
+        self._log_std = self._source.fitting(mean)
         self._noise = np.empty(mean.shape)
         log_prob = np.empty(len(mean))
         action = np.ascontiguousarray(action, np.float32)
@@ -79,7 +83,7 @@ class GaussianHead:
     def backward(self, log_prob_grad: np.ndarray, entropy_grad: float) -> np.ndarray:
         """The gradient of the means, as in `CategoricalHead`. It also overwrites `log_std.grad`."""
         grad = np.empty(self._noise.shape, np.float32)
-        log_std_grad = gradient_array(self.log_std).reshape(-1)
+        log_std_grad = gradient_array(self._source.parameter).reshape(-1)
         _gaussian_backward(self._noise, self._log_std, log_prob_grad, entropy_grad, grad, log_std_grad)
         return grad
 
@@ -96,15 +100,28 @@ def checked_mask(mask: np.ndarray | None, logits: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(mask)
 
 
-def checked_log_std(log_std: torch.Tensor, mean: np.ndarray) -> np.ndarray:
-    """A flat view of `log_std`, which must fit `mean`."""
-    array = log_std.numpy(force=True).reshape(-1)
-    if array.dtype != np.float32 or len(array) != mean.shape[1]:
-        raise UsageError(
-            f"log_std must hold {mean.shape[1]} float32 values, one for each output of the actor, "
-            f"not {len(array)} of {array.dtype}."
-        )
-    return array
+class LogStd:
+    """A flat NumPy view of a `log_std` parameter, renewed when the parameter has moved."""
+
+    def __init__(self, parameter: torch.Tensor) -> None:
+        self.parameter = parameter
+        self._address = 0
+
+    def fitting(self, mean: np.ndarray) -> np.ndarray:
+        """The view, once it is known to fit `mean`."""
+        parameter = self.parameter
+        if parameter.data_ptr() != self._address or len(self._array) != mean.shape[1]:
+            if parameter.dtype != torch.float32 or parameter.numel() != mean.shape[1] or not parameter.is_cpu:
+                raise UsageError(
+                    f"log_std must hold {mean.shape[1]} float32 values on the CPU, one for each output of "
+                    f"the actor, not {parameter.numel()} of {parameter.dtype} on {parameter.device}."
+                )
+            self._array: np.ndarray = parameter.detach().view(-1).numpy()
+            self._address = parameter.data_ptr()
+        return self._array
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.parameter,)
 
 
 @kernel
@@ -118,9 +135,11 @@ def _categorical_forward(
 ) -> tuple[float, int]:
     """Returns the mean entropy, and a row whose action is illegal or else -1."""
     rows, n = logits.shape
-    masked = len(mask) > 0
     entropy_sum = 0.0
     for i in range(rows):
+        masked = False
+        for j in range(mask.shape[1]):
+            masked |= mask[i, j]
         if action[i] < 0 or action[i] >= n or (masked and not mask[i, action[i]]):
             return 0.0, i
         top = -math.inf

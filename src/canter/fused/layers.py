@@ -40,12 +40,16 @@ def why_not_fusable(module: nn.Module) -> str | None:
 def dense_layers(module: nn.Module) -> list[DenseLayer]:
     """The layers of `module`, in order. Raises `NotFusableError`."""
     layers: list[DenseLayer] = []
+    parameters: list[torch.Tensor] = []
+    width = None
     for leaf in _leaves(module):
         forward = type(leaf).forward
         if isinstance(leaf, nn.Linear) and forward is nn.Linear.forward:
-            _check_parameters(leaf)
-            if layers and layers[-1].linear.weight.shape[0] != leaf.weight.shape[1]:
+            parameters += _plain_parameters(leaf)
+            out_features, in_features = leaf.weight.shape
+            if width not in (None, in_features):
                 raise NotFusableError("the sizes of its layers do not fit each other")
+            width = out_features
             layers.append(DenseLayer(leaf, IDENTITY))
         elif forward in _ACTIVATIONS:
             if not layers or layers[-1].activation != IDENTITY:
@@ -55,8 +59,7 @@ def dense_layers(module: nn.Module) -> list[DenseLayer]:
             raise NotFusableError(f"{type(leaf).__name__} is not a plain Linear, Tanh or ReLU layer")
     if not layers:
         raise NotFusableError("it has no Linear layer")
-    parameters = [id(parameter) for layer in layers for parameter in layer.linear.parameters()]
-    if len(set(parameters)) != len(parameters):
+    if len(set(map(id, parameters))) != len(parameters):
         raise NotFusableError("its layers share weights")
     return layers
 
@@ -78,7 +81,7 @@ def is_intercepted(module: nn.Module) -> bool:
 def _leaves(module: nn.Module) -> Iterator[nn.Module]:
     if not isinstance(module, nn.Module):
         raise NotFusableError(f"{type(module).__name__} is not a torch module")
-    if any(nn.parameter.is_lazy(parameter) for parameter in module.parameters(recurse=False)):
+    if any(map(nn.parameter.is_lazy, module._parameters.values())):
         raise NotFusableError("it has lazy weights, which get their size from the first input")
     if is_intercepted(module):
         raise NotFusableError(f"its {type(module).__name__} has hooks or a replaced forward")
@@ -91,10 +94,11 @@ def _leaves(module: nn.Module) -> Iterator[nn.Module]:
         yield module
 
 
-def _check_parameters(linear: nn.Linear) -> None:
+def _plain_parameters(linear: nn.Linear) -> list[nn.Parameter]:
     if linear._parameters.keys() != {"weight", "bias"}:
         raise NotFusableError("it has parametrised weights")
-    for parameter in linear.parameters():
+    parameters = [parameter for parameter in linear._parameters.values() if parameter is not None]
+    for parameter in parameters:
         if type(parameter) not in (nn.Parameter, torch.Tensor) or parameter.layout != torch.strided:
             raise NotFusableError("its weights are not plain tensors")
         if not parameter.is_cpu:
@@ -105,3 +109,4 @@ def _check_parameters(linear: nn.Linear) -> None:
             raise NotFusableError("its weights are empty or not contiguous")
         if parameter._backward_hooks or getattr(parameter, "_post_accumulate_grad_hooks", None):
             raise NotFusableError("its weights have hooks")
+    return parameters

@@ -1,6 +1,7 @@
 """An MLP's forward and backward passes, as BLAS products and one kernel a layer."""
 
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
@@ -19,11 +20,16 @@ _MAX_ROW_COUNTS = 8
 class FusedMLP:
     """Runs a fusable module on NumPy views of its parameters, so there is nothing to synchronise.
 
-    Parameters that are replaced or moved, as `FusedAdam` moves them, are found again.
+    Parameters that are replaced or moved, as `FusedAdam` moves them, are found again. Networks that take
+    turns stay in the cache if one is built with `scratch_of` the other: a call of either then overwrites
+    the results of both, so nothing of the other may come between a `forward` and its `backward`.
     """
 
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self, module: nn.Module, *, scratch_of: "FusedMLP | None" = None) -> None:
         self.module = module
+        self._pool: WeakValueDictionary[Any, np.ndarray] = (
+            WeakValueDictionary() if scratch_of is None else scratch_of._pool
+        )
         self._bind()
 
     def forward(self, x: np.ndarray) -> np.ndarray:
@@ -58,7 +64,9 @@ class FusedMLP:
         values = [self._input, *self._outputs]
         grads = self._grad_scratch.get(len(grad_out))
         if grads is None:
-            grads = self._grad_scratch[len(grad_out)] = [_aligned(*value.shape) for value in values]
+            grads = self._grad_scratch[len(grad_out)] = [
+                self._scratch("grad", index, value.shape) for index, value in enumerate(values)
+            ]
         targets = self._gradient_targets() if weights else self._discarded
         grads[-1][...] = grad_out
         for index in range(len(self._layers) - 1, -1, -1):
@@ -80,15 +88,18 @@ class FusedMLP:
         layers = dense_layers(self.module)
         self._linears = [layer.linear for layer in layers]
         self._slots: list[tuple[Any, str]] = [
-            (linear._parameters, name) for linear in self._linears for name, _ in linear.named_parameters()
+            (linear._parameters, name)
+            for linear in self._linears
+            for name, parameter in linear._parameters.items()
+            if parameter is not None
         ]
         self._addresses = [owner[name].data_ptr() for owner, name in self._slots]
         self._layers = [
             (linear.weight.detach().numpy().T, _bias_array(linear), activation)
             for linear, activation in layers
         ]
-        self.in_features: int = self._linears[0].weight.shape[1]
-        self.out_features: int = self._linears[-1].weight.shape[0]
+        self.in_features = len(self._layers[0][0])
+        self.out_features = len(self._layers[-1][1])
         self._input_shape = (self.in_features,)
         self._discarded: list[tuple[Any, Any]] = [(None, np.empty_like(bias)) for _, bias, _ in self._layers]
         self._targets = self._discarded
@@ -101,8 +112,16 @@ class FusedMLP:
         if len(self._output_scratch) == _MAX_ROW_COUNTS:
             self._output_scratch.clear()
             self._grad_scratch.clear()
-        self._output_scratch[rows] = [_aligned(rows, len(bias)) for _, bias, _ in self._layers]
+        self._output_scratch[rows] = [
+            self._scratch("output", index, (rows, len(bias)))
+            for index, (_, bias, _) in enumerate(self._layers)
+        ]
         return self._output_scratch[rows]
+
+    def _scratch(self, role: str, index: int, shape: tuple[int, ...]) -> np.ndarray:
+        # torch aligns to a cache line and NumPy to 16 bytes, which splits every other vector load.
+        array = torch.empty(shape, dtype=torch.float32, device="cpu").numpy()
+        return self._pool.setdefault((role, index, shape), array)
 
     def _gradient_targets(self) -> list[tuple[Any, Any]]:
         """Views of each layer's two `.grad`s, renewed when an optimiser has dropped or moved one."""
@@ -127,11 +146,6 @@ def _bias_array(linear: nn.Linear) -> np.ndarray:
     if linear.bias is None:
         return np.zeros(len(linear.weight), np.float32)
     return linear.bias.detach().numpy()
-
-
-def _aligned(*shape: int) -> np.ndarray:
-    # torch aligns to a cache line and NumPy to 16 bytes, which splits every other vector load.
-    return torch.empty(shape, dtype=torch.float32, device="cpu").numpy()
 
 
 def _describe(x: Any) -> str:

@@ -13,7 +13,10 @@ from canter.fused.heads import CategoricalHead, GaussianHead
 from canter.fused.mlp import FusedMLP
 
 _KEYS = ("observation", "action", "action_log_prob", "advantage", "value_target")
+
+# As in ClipPPOLoss.
 _LEAST_ADVANTAGE_STD = 1e-6
+_MAX_LOG_RATIO = 40.0
 
 
 class FusedPPO:
@@ -35,7 +38,8 @@ class FusedPPO:
         critic_coeff: float = 1.0,
         normalize_advantage: bool = False,
     ) -> None:
-        self._actor, self._critic = FusedMLP(actor), FusedMLP(critic)
+        self._actor = FusedMLP(actor)
+        self._critic = FusedMLP(critic, scratch_of=self._actor)
         self._head = CategoricalHead() if log_std is None else GaussianHead(log_std)
         if self._critic.out_features != 1:
             raise UsageError(f"The critic must give one value a row, not {self._critic.out_features}.")
@@ -150,12 +154,14 @@ def _clipped_surrogate(
     gain_sum = log_ratio_sum = clipped_rows = 0.0
     for i in range(rows):
         log_ratio = log_prob[i] - old_log_prob[i]
+        is_capped = log_ratio > _MAX_LOG_RATIO
+        log_ratio = _MAX_LOG_RATIO if is_capped else log_ratio
         ratio = math.exp(log_ratio)
         clipped = low if ratio < low else high if ratio > high else ratio
         gain, clipped_gain = ratio * advantage[i], clipped * advantage[i]
         is_flat = clipped_gain < gain
         gain_sum += clipped_gain if is_flat else gain
-        grad[i] = 0.0 if is_flat else -gain * share
+        grad[i] = 0.0 if is_flat or is_capped else -gain * share
         log_ratio_sum += log_ratio
         clipped_rows += 0.0 if clipped == ratio else 1.0
     return -gain_sum / rows, -log_ratio_sum / rows, clipped_rows / rows

@@ -10,8 +10,9 @@ import torch
 
 from canter.core.errors import UsageError
 
-# Below this many multiply-adds in a product, waking a thread and sharing its cache lines cost what it saves.
-_WORK_PER_THREAD = 4_000_000
+# Multiply-adds in one product. With half this each, two threads save a sixth of a layer's time, and the
+# serial kernels between the products lose most of that again by reading from the other core's cache.
+_WORK_PER_THREAD = 2_000_000
 
 
 def thread_count(layer_sizes: Sequence[int], rows: int) -> int:
