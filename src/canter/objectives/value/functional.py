@@ -16,7 +16,8 @@ from canter.core.errors import UsageError
 from canter.core.jit import kernel
 from canter.core.record import Array
 from canter.core.scan import backward_scan, last_step
-from canter.objectives.value.operands import ShapeError, operands
+from canter.objectives.shapes import ShapeError
+from canter.objectives.value.operands import operands
 
 __all__ = [
     "generalized_advantage_estimate",

@@ -7,15 +7,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from canter.core.errors import UsageError
 from canter.core.record import Array
+from canter.objectives.shapes import ShapeError
 
 _KERNEL_DTYPES = (np.dtype(np.float32), np.dtype(np.float64))
 _BOOL = np.dtype(bool)
-
-
-class ShapeError(UsageError, RuntimeError):
-    """Shapes that differ, where broadcasting would give a wrong result and no error."""
 
 
 def operands(

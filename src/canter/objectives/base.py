@@ -1,0 +1,133 @@
+"""What all losses share: keys, a value estimator, target networks and the reduction over rows."""
+
+import enum
+from collections.abc import Iterator, Sequence
+from typing import Any, ClassVar, Self
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor, nn
+
+from canter.core.errors import UsageError
+from canter.objectives.keys import KeyedModule
+from canter.objectives.shapes import spread
+from canter.objectives.stages import copy_of
+from canter.objectives.value.estimators import (
+    GAE,
+    TD0Estimator,
+    TD1Estimator,
+    TDLambdaEstimator,
+    ValueEstimator,
+    VTrace,
+)
+
+# A collector that splits trajectories marks the steps that are not padding here.
+_MASK_KEY = ("collector", "mask")
+
+
+class ValueEstimators(enum.Enum):
+    """The estimators that `make_value_estimator` can build."""
+
+    TD0 = TD0Estimator
+    TD1 = TD1Estimator
+    TDLambda = TDLambdaEstimator
+    GAE = GAE
+    VTrace = VTrace
+
+
+class Rows:
+    """The rows of a batch, [*batch] or [*batch, agents], and how a term is reduced over them."""
+
+    def __init__(
+        self, batch: TensorDictBase, shape: Sequence[int], reduction: str, weight: Tensor | None = None
+    ) -> None:
+        mask = batch.get(_MASK_KEY, None)
+        self.shape = shape
+        self.reduction = reduction
+        self.mask = None if mask is None else spread(mask, shape, "The mask of padding")
+        self.weight = None if weight is None else spread(weight, shape, "The importance weight").detach()
+
+    def reduce(self, term: Tensor, weighted: bool = True) -> Tensor:
+        """The mean or the sum of the weighted rows that are not padding, or the rows themselves."""
+        if weighted and self.weight is not None:
+            term = term * self.weight.to(term.dtype)
+        if self.reduction == "mean":
+            return self.mean(term)
+        term = term if self.mask is None else term.where(self.mask, 0)
+        return term.sum() if self.reduction == "sum" else term
+
+    def mean(self, values: Tensor) -> Tensor:
+        if self.mask is None:
+            return values.mean()
+        return values.where(self.mask, 0).sum() / self.mask.expand_as(values).sum().clamp(min=1)
+
+
+class LossModule(KeyedModule):
+    """A module from a batch to a TensorDict, whose entries that start with "loss" are to be minimised.
+
+    The target of the network `x` is the module `target_x`: a copy that stays in evaluation mode, takes no
+    gradient, is in `state_dict()` and is not in `parameters()`. It is None when `x` is not delayed.
+    """
+
+    default_value_estimator: ClassVar[ValueEstimators]
+    value_estimators: ClassVar[tuple[ValueEstimators, ...]]
+    value_estimator: ValueEstimator
+
+    def __init__(self, reduction: str | None) -> None:
+        super().__init__()
+        self.reduction = "mean" if reduction is None else reduction
+        if self.reduction not in ("mean", "sum", "none"):
+            raise UsageError(f'reduction must be "mean", "sum" or "none", not {reduction!r}.')
+        self._delayed: list[str] = []
+
+    def make_value_estimator(self, value_type: ValueEstimators | None = None, **hyperparameters: Any) -> Self:
+        """Choose how value targets are estimated. Unless given, `gamma` is 0.99 and `lmbda` is 0.95."""
+        value_type = value_type or self.default_value_estimator
+        if value_type not in self.value_estimators:
+            names = ", ".join(f"ValueEstimators.{each.name}" for each in self.value_estimators)
+            raise UsageError(f"{type(self).__name__} cannot use {value_type}. Choose from {names}.")
+        options = {"gamma": 0.99, **self._estimator_networks(value_type)}
+        if value_type in (ValueEstimators.GAE, ValueEstimators.TDLambda):
+            options["lmbda"] = 0.95
+        # Not a submodule, or its networks would be in the state twice.
+        self.__dict__["value_estimator"] = value_type.value(**{**options, **hyperparameters})
+        return self.set_keys()
+
+    def set_keys(self, **keys: Any) -> Self:
+        super().set_keys(**keys)
+        shared = self.value_estimator.default_keys.keys() & self.default_keys.keys()
+        self.value_estimator.set_keys(**{name: getattr(self.tensor_keys, name) for name in shared})
+        return self
+
+    def target_pairs(self) -> list[tuple[nn.Module, nn.Module]]:
+        """Each delayed network, with its target."""
+        return [(getattr(self, name), getattr(self, f"target_{name}")) for name in self._delayed]
+
+    def named_parameters(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Parameter]]:
+        of_targets = {id(weight) for _, target in self.target_pairs() for weight in target.parameters()}
+        return (
+            entry for entry in super().named_parameters(*args, **kwargs) if id(entry[1]) not in of_targets
+        )
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        for _, target in self.target_pairs():
+            target.eval()
+        return self
+
+    def _make_targets(self, **delays: bool) -> None:
+        memo: dict[int, Any] = {}  # One for all, so that targets share what their networks share.
+        for name, delayed in delays.items():
+            target = copy_of(getattr(self, name), memo).requires_grad_(False).eval() if delayed else None
+            setattr(self, f"target_{name}", target)
+        self._delayed = [name for name, delayed in delays.items() if delayed]
+
+    def _target(self, name: str) -> Any:
+        """The network that bootstraps for `name`: its target, or else itself."""
+        return getattr(self, f"target_{name}" if name in self._delayed else name)
+
+    def _device(self) -> torch.device | None:
+        return next((weight.device for weight in self.parameters()), None)
+
+    def _estimator_networks(self, value_type: ValueEstimators) -> dict[str, Any]:
+        return {"value_network": None}

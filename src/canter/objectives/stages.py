@@ -1,0 +1,66 @@
+"""Takes networks apart into the TensorDict modules that they run in turn, to find what they share."""
+
+import copy
+from collections.abc import Iterable
+from typing import Any, TypeVar
+
+from tensordict.nn import ProbabilisticTensorDictSequential, TensorDictSequential
+from torch import nn
+
+from canter.core.errors import UsageError
+
+Network = TypeVar("Network", bound=nn.Module)
+
+_PLAIN_FORWARDS = (TensorDictSequential.forward, ProbabilisticTensorDictSequential.forward)
+
+
+def stages(network: Any) -> list[Any]:
+    """The modules of a sequence, nested ones too. A sequence that does more than run them stays whole."""
+    if (
+        type(network).forward not in _PLAIN_FORWARDS
+        or has_hooks(network)
+        or network.partial_tolerant
+        or getattr(network, "return_composite", False)
+    ):
+        return [network]
+    children = network.module.values() if isinstance(network.module, nn.ModuleDict) else network.module
+    return [stage for child in children for stage in stages(child)]
+
+
+def has_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks or module._backward_hooks)
+
+
+def checked(network: Network, name: str) -> Network:
+    """`network`, which must read from and write to a TensorDict."""
+    if not isinstance(network, nn.Module) or not hasattr(network, "in_keys"):
+        raise TypeError(
+            f"{name} must be a TensorDict module, with in_keys and out_keys, not a {type(network).__name__}. "
+            "Wrap it in an Actor, a ValueOperator or a TensorDictModule."
+        )
+    return network
+
+
+def with_trunk(critic: Any, actor: Any) -> Any:
+    """`critic`, after those stages of `actor` whose outputs it reads, if it is only a head.
+
+    Such features are often in the batch too, where they are stale and carry no gradient.
+    """
+    *body, last = stages(actor)
+    wanted = set(critic.in_keys) - set(actor.in_keys) - set(last.out_keys)
+    depth = max((i + 1 for i, stage in enumerate(body) if wanted & set(stage.out_keys)), default=0)
+    return TensorDictSequential(*body[:depth], critic) if depth else critic
+
+
+def copy_of(network: Network, memo: dict[int, Any]) -> Network:
+    """A deep copy, in which each object that `memo` knows by its id is replaced as `memo` says."""
+    if any(nn.parameter.is_lazy(weight) for weight in network.parameters()):
+        raise UsageError(
+            "A network with lazy layers cannot be copied into a target or an ensemble. "
+            "Call it once before you build the loss, or give it in_features."
+        )
+    return copy.deepcopy(network, memo)
+
+
+def by_id(objects: Iterable[Any]) -> dict[int, Any]:
+    return {id(each): each for each in objects}
