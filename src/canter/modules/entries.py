@@ -1,5 +1,6 @@
 """Finding a module's entries in a batch or a spec, with errors that say what is missing."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -17,8 +18,18 @@ def read(data: TensorDictBase, key: Key, reader: nn.Module, remedy: str = "") ->
     value = data.get(key, None)
     if value is None:
         present = list(data.keys(include_nested=True, leaves_only=True))
-        raise UsageError(f"{type(reader).__name__} needs {key!r}, but its input holds {present}. {remedy}")
+        raise UsageError(
+            f"{type(reader).__name__} needs {key!r}, but its input holds {present}. {remedy}".strip()
+        )
     return value
+
+
+def flag_like(flag: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
+    """A flag, with or without its last dimension of 1, spread over `shape`, which starts as it does."""
+    leading = flag.shape[:-1] if flag.shape[-1:] == (1,) else flag.shape
+    if leading != tuple(shape[: len(leading)]):
+        raise UsageError(f"A flag of shape {tuple(flag.shape)} does not fit rows of shape {tuple(shape)}.")
+    return flag.bool().reshape((*leading, *[1] * (len(shape) - len(leading)))).expand(shape)
 
 
 def spec_at(spec: Any, key: Key) -> TensorSpec:
