@@ -81,7 +81,7 @@ def is_intercepted(module: nn.Module) -> bool:
 def _leaves(module: nn.Module) -> Iterator[nn.Module]:
     if not isinstance(module, nn.Module):
         raise NotFusableError(f"{type(module).__name__} is not a torch module")
-    if any(map(nn.parameter.is_lazy, module._parameters.values())):
+    if any(isinstance(value, nn.UninitializedParameter) for value in module._parameters.values()):
         raise NotFusableError("it has lazy weights, which get their size from the first input")
     if is_intercepted(module):
         raise NotFusableError(f"its {type(module).__name__} has hooks or a replaced forward")

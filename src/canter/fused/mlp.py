@@ -106,7 +106,7 @@ class FusedMLP:
         self._grad_addresses: list[int] = []
         self._output_scratch: dict[int, list[np.ndarray]] = {}
         self._grad_scratch: dict[int, list[np.ndarray]] = {}
-        self._outputs: list[np.ndarray] = []
+        self._outputs = []
 
     def _allocate(self, rows: int) -> list[np.ndarray]:
         if len(self._output_scratch) == _MAX_ROW_COUNTS:

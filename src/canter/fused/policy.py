@@ -68,7 +68,7 @@ def fuse_policy(
             )
         found: list[Stage] = []
         written: list[Key] = []
-        for module in _leaves(policy):
+        for module in list(_leaves(policy)):  # Most refusals then come before any network is bound.
             found += _stages(module, written)
             written += as_keys(module.out_keys)
     except NotFusableError:
@@ -100,9 +100,11 @@ def _require(condition: Any) -> None:
 def _leaves(module: Any) -> Iterator[Any]:
     _require(isinstance(module, TensorDictModuleBase) and not is_intercepted(module))
     if type(module) not in _SEQUENCES:
+        _require(type(module) in (*_WRAPPERS, *_SAMPLERS, qvalue.QValueModule))
         yield module
         return
-    children = list(module.module.values() if isinstance(module.module, nn.ModuleDict) else module.module)
+    parts: Any = module.module
+    children = list(parts.values() if isinstance(parts, nn.ModuleDict) else parts)
     _require(module.inplace in (None, True) and not module.partial_tolerant)
     for child in children:
         yield from _leaves(child)
@@ -115,7 +117,6 @@ def _stages(module: Any, written: list[Key]) -> list[Stage]:
         return _wrapped(module.module, as_keys(module.in_keys), as_keys(module.out_keys))
     if type(module) in _SAMPLERS:
         return [_draw(module, written)]
-    _require(type(module) is qvalue.QValueModule)
     actions = None if module.spec is None else module.spec[module.action_key].n
     one_hot = np.int64 if module.action_space == "one_hot" else None
     return [stages.Greedy(module.action_value_key, module.action_mask_key, one_hot, actions, module.out_keys)]

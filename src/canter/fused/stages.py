@@ -223,7 +223,7 @@ def _gaussian_draw(
                 centre, radius = bounds[0, j % bounds.shape[1]], bounds[1, j % bounds.shape[1]]
                 action[i, j] = _inside_unit(np.float32(math.tanh(x))) * radius + centre
                 y = np.float64(_inside_unit((action[i, j] - centre) / radius))
-                x, slope = math.atanh(y), radius * (1 - y * y)
+                x, slope = np.arctanh(y), radius * (1 - y * y)
             z = (x - loc[i, j]) / scale[i, j]
             total -= 0.5 * z * z + math.log(scale[i, j] * slope) + HALF_LOG_TWO_PI
         log_prob[i] = total

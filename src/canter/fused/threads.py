@@ -10,8 +10,7 @@ import torch
 
 from canter.core.errors import UsageError
 
-# Multiply-adds in one product. With half this each, two threads save a sixth of a layer's time, and the
-# serial kernels between the products lose most of that again by reading from the other core's cache.
+# Multiply-adds in one product. Measured on two cores, a second thread starts to pay at twice this.
 _WORK_PER_THREAD = 2_000_000
 
 
