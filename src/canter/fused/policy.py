@@ -104,7 +104,7 @@ def _leaves(module: Any) -> Iterator[Any]:
         yield module
         return
     parts: Any = module.module
-    children = list(parts.values() if isinstance(parts, nn.ModuleDict) else parts)
+    children: list[Any] = list(parts.values() if isinstance(parts, nn.ModuleDict) else parts)
     _require(module.inplace in (None, True) and not module.partial_tolerant)
     for child in children:
         yield from _leaves(child)
