@@ -10,6 +10,10 @@ class UsageError(ValueError):
     """A mistake of the user's. The message names the cause and the remedy; commands exit with 2."""
 
 
+class EnvOutputError(UsageError):
+    """An env gave something that it should not have. The message names the key."""
+
+
 class MissingExtraError(UsageError, ImportError):
     """An optional dependency is not installed."""
 

@@ -1,0 +1,23 @@
+"""Envs, their adapters and their transforms."""
+
+from tensordict.nn import InteractionType as ExplorationType
+from tensordict.nn import set_interaction_type as set_exploration_type
+
+from canter.envs import transforms
+from canter.envs.adapters.gym_env import GymEnv, GymWrapper
+from canter.envs.array_env import ArrayEnv
+from canter.envs.base import EnvBase
+from canter.envs.batched import EnvCreator, SerialEnv
+from canter.envs.transforms import *  # noqa: F403
+
+__all__ = [
+    "ArrayEnv",
+    "EnvBase",
+    "EnvCreator",
+    "ExplorationType",
+    "GymEnv",
+    "GymWrapper",
+    "SerialEnv",
+    "set_exploration_type",
+]
+__all__ += transforms.__all__

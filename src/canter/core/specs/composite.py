@@ -53,7 +53,7 @@ class Composite:
             raise TypeError(f"The entry {name!r} of a Composite must be a spec, not {type(spec).__name__}.")
         if spec.shape[: self.ndim] != self.shape:
             raise ValueError(
-                f"The shape of {name!r}, {list(spec.shape)}, must start with the Composite's {list(self.shape)}. "
+                f"The shape of {name!r}, {list(spec.shape)}, must start with {list(self.shape)}. "
                 "Give the spec those leading dimensions, for instance with spec.expand(...)."
             )
         self._specs[name] = spec if self.device in (None, spec.device) else spec.to(self.device)
@@ -188,3 +188,28 @@ class Composite:
 
 def _is_key(index: Any) -> bool:
     return isinstance(index, str) or (isinstance(index, tuple) and bool(index) and _is_key(index[0]))
+
+
+def stack_specs(specs: Sequence[Any], name: str = "spec") -> Any:
+    """One spec with a new first dimension. The specs may differ in their bounds only."""
+    first = specs[0]
+    shape = (len(specs), *first.shape)
+    for index, spec in enumerate(specs):
+        if _form(spec) != _form(first):
+            raise ValueError(
+                f"Envs in one batch must match, but {name} is {first} in 0 and {spec} in {index}."
+            )
+    if isinstance(first, Composite):
+        entries = {key: stack_specs([spec[key] for spec in specs], repr(key)) for key in first}
+        return Composite(entries, shape=shape, device=first.device, names=[None, *first.names])
+    stacked = first.expand(shape)
+    for attribute, value in first._parameters().items():
+        if isinstance(value, torch.Tensor):
+            setattr(stacked, attribute, torch.stack([getattr(spec, attribute) for spec in specs]))
+    return stacked
+
+
+def _form(spec: Any) -> tuple[Any, ...]:
+    if isinstance(spec, Composite):
+        return spec.shape, set(spec)
+    return spec.shape, type(spec), spec.dtype, getattr(spec, "n", None)

@@ -115,6 +115,29 @@ class MultiCategorical(TensorSpec):
         return _nearest_option(value, self.nvec).to(self.dtype)
 
 
+class MultiOneHot(TensorSpec):
+    """Several independent choices, as their one-hot vectors joined end to end."""
+
+    _value_dims = 1
+
+    def __init__(self, nvec: Any, device: Device = None, dtype: torch.dtype = torch.bool) -> None:
+        self.nvec = [int(count) for count in nvec]
+        super().__init__(sum(self.nvec), device, dtype)
+
+    def _parameters(self) -> dict[str, Any]:
+        return {"nvec": self.nvec}
+
+    def _draw(self, rng: np.random.Generator, shape: tuple[int, ...]) -> Any:
+        return np.concatenate([OneHot(count)._draw(rng, shape) for count in self.nvec], -1)
+
+    def _inside(self, value: torch.Tensor) -> torch.Tensor:
+        return (value == self.project(value)).all(-1)
+
+    def project(self, value: torch.Tensor) -> torch.Tensor:
+        parts = value.split(self.nvec, -1)
+        return torch.cat([OneHot(part.shape[-1], dtype=self.dtype).project(part) for part in parts], -1)
+
+
 def _nearest_option(value: torch.Tensor, count: int | torch.Tensor) -> torch.Tensor:
     whole = value.nan_to_num().round().clamp(0, 2**53) if value.is_floating_point() else value
     return whole.long().clamp(min=0).clamp(max=count - 1)

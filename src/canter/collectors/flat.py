@@ -1,0 +1,53 @@
+"""Endless collection on flat records: what `algorithms/` calls and the public collectors wrap."""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from canter.core import snapshot
+from canter.core.record import FlatPolicy, Record
+from canter.envs.base import EnvBase
+from canter.envs.rollout import Allocate, run_steps
+
+
+class EpisodesRestartedWarning(UserWarning):
+    """A saved state was loaded, but its running episodes could not be restored."""
+
+
+class FlatCollector:
+    """Steps `env` on and on, across calls, and resets the rows that end."""
+
+    def __init__(self, env: EnvBase) -> None:
+        self.env = env
+        self.state: Record = {}  # The start of the next step; empty before the first reset.
+
+    def collect(self, policy: FlatPolicy, steps: int, allocate: Allocate | None = None) -> Record:
+        """New arrays of shape `[rows, steps, ...]`."""
+        if not self.state:
+            self.state = self.env.reset_rows(np.ones(self.env.num_rows, bool), {})
+        try:
+            return run_steps(self.env, policy, self.state, steps, allocate=allocate)
+        except BaseException:
+            self.restart()  # The env may have moved on without us.
+            raise
+
+    def restart(self) -> None:
+        """Drop the running episodes: the next call begins new ones."""
+        self.state = {}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"env": self.env.state_dict(), "step": snapshot.freeze_record(self.state)}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> bool:
+        """Go on from a saved step. False, with a warning, when new episodes must begin instead."""
+        restored = self.env.load_state_dict(state["env"]) is not False
+        self.state = snapshot.thaw_record(state["step"], self.env.array_device)
+        if self.state and not restored:
+            message = (
+                "The env cannot be put back in mid-episode, so new episodes begin. All else is restored."
+            )
+            warnings.warn(message, EpisodesRestartedWarning, stacklevel=2)
+            self.restart()
+        return restored

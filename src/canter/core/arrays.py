@@ -1,0 +1,62 @@
+"""The few operations that NumPy and torch spell differently."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from canter.core.record import Array, Record, to_tensor
+
+
+def numpy_dtype(dtype: torch.dtype) -> np.dtype:
+    return torch.empty(0, dtype=dtype, device="cpu").numpy().dtype
+
+
+def torch_dtype(dtype: Any) -> torch.dtype:
+    return dtype if isinstance(dtype, torch.dtype) else torch.from_numpy(np.empty(0, dtype)).dtype
+
+
+def to_host(array: Array) -> np.ndarray:
+    return array if isinstance(array, np.ndarray) else array.detach().cpu().numpy()
+
+
+def like(array: Array, other: Array) -> Array:
+    """`array` in the library, and on the device, of `other`."""
+    return to_host(array) if isinstance(other, np.ndarray) else to_tensor(array).to(other.device)
+
+
+def zeros(shape: Sequence[int], example: Array) -> Array:
+    """Zeros with the library, device and dtype of `example`."""
+    return np.zeros(shape, example.dtype) if isinstance(example, np.ndarray) else example.new_zeros(shape)
+
+
+def copy(array: Array) -> Array:
+    """A contiguous copy."""
+    if isinstance(array, np.ndarray):
+        return array.copy()
+    return array.clone(memory_format=torch.contiguous_format)
+
+
+def copy_record(record: Record) -> Record:
+    return {key: copy(array) for key, array in record.items()}
+
+
+def concatenate(arrays: Sequence[Array], axis: int = 0) -> Array:
+    if all(isinstance(array, np.ndarray) for array in arrays):
+        return np.concatenate(arrays, axis)
+    return torch.cat([to_tensor(array) for array in arrays], axis)
+
+
+def any_true(flags: Array) -> bool:
+    # On a few flags this is ten times quicker than ndarray.any.
+    return 1 in flags.tobytes() if isinstance(flags, np.ndarray) else bool(flags.any())
+
+
+def where_rows(mask: np.ndarray, chosen: Array, other: Array) -> Array:
+    """The rows of `chosen` where `mask` holds, and those of `other` elsewhere."""
+    mask = mask.reshape((-1,) + (1,) * (chosen.ndim - 1))
+    if isinstance(chosen, np.ndarray) and isinstance(other, np.ndarray):
+        return np.where(mask, chosen, other)
+    chosen = to_tensor(chosen)
+    return torch.where(like(mask, chosen), chosen, like(other, chosen))

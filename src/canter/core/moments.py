@@ -1,0 +1,107 @@
+"""Running mean and variance, element by element."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import torch
+
+from canter.core.errors import UsageError
+from canter.core.jit import kernel
+from canter.core.record import Array
+
+
+class RunningMoments:
+    """The mean and variance of all rows seen, in float64, merged by the update of Chan et al. (1979)."""
+
+    def __init__(self, shape: Sequence[int]) -> None:
+        self.shape = tuple(shape)
+        self.count = 0.0
+        self._mean, self._variance = np.zeros(math.prod(shape)), np.ones(math.prod(shape))
+
+    @property
+    def mean(self) -> np.ndarray:
+        return self._mean.reshape(self.shape)
+
+    def deviation(self, eps: float) -> np.ndarray:
+        return np.maximum(np.sqrt(self._variance), eps).reshape(self.shape)
+
+    def update(self, rows: np.ndarray, decay: float = 1.0) -> None:
+        """Add `rows`, of shape `[n, *shape]`, after scaling the weight of earlier ones by `decay`."""
+        earlier = self.count * decay
+        if not _merge(self._as_matrix(rows), earlier, self._mean, self._variance):
+            raise UsageError("A NaN or infinite value cannot be normalised. The statistics are unchanged.")
+        self.count = earlier + len(rows)
+
+    def normalize(self, values: Array, eps: float, clip: float | None = None) -> Array:
+        """`(values - mean) / max(deviation, eps)`, within `±clip`; float32 unless `values` is float64."""
+        limit = math.inf if clip is None else float(clip)
+        if isinstance(values, np.ndarray):
+            matrix = self._as_matrix(values)
+            result = np.empty_like(matrix)
+            _normalize(matrix, self._mean, self._variance, eps, limit, result)
+            return result.reshape(values.shape)
+        mean, deviation = (
+            torch.as_tensor(part, device=values.device) for part in (self.mean, self.deviation(eps))
+        )
+        dtype = values.dtype if values.is_floating_point() else torch.float32
+        return ((values - mean) / deviation).clamp(-limit, limit).to(dtype)
+
+    def _as_matrix(self, values: np.ndarray) -> np.ndarray:
+        if values.shape[values.ndim - len(self.shape) :] != self.shape:
+            raise UsageError(f"The statistics have shape {list(self.shape)}, the data {list(values.shape)}.")
+        dtype = np.float64 if values.dtype == np.float64 else np.float32
+        return np.ascontiguousarray(values, dtype).reshape(-1, len(self._mean))
+
+    def state_dict(self) -> dict[str, torch.Tensor]:
+        variance, count = self._variance.reshape(self.shape), np.array(self.count)
+        return {
+            "mean": torch.tensor(self.mean),
+            "variance": torch.tensor(variance),
+            "count": torch.tensor(count),
+        }
+
+    def load_state_dict(self, state: Mapping[str, torch.Tensor]) -> None:
+        if state["mean"].shape != self.shape:
+            raise UsageError(
+                f"The saved statistics have shape {list(state['mean'].shape)}, not {list(self.shape)}."
+            )
+        self._mean[:], self._variance[:] = (
+            state[name].cpu().numpy().ravel() for name in ("mean", "variance")
+        )
+        self.count = float(state["count"])
+
+
+@kernel
+def _merge(rows: np.ndarray, earlier: float, mean: np.ndarray, variance: np.ndarray) -> bool:
+    count, width = rows.shape
+    # Summed about the first row, so that a large mean costs no precision.
+    shifts, squares = np.zeros(width), np.zeros(width)
+    for row in range(count):
+        for column in range(width):
+            shift = np.float64(rows[row, column]) - rows[0, column]
+            shifts[column] += shift
+            squares[column] += shift * shift
+    for column in range(width):
+        if not np.isfinite(squares[column]):
+            return False
+    total = earlier + count
+    for column in range(width if count else 0):
+        shift = shifts[column] / count
+        gap = rows[0, column] + shift - mean[column]
+        scatter = max(squares[column] - count * shift * shift, 0.0)
+        variance[column] = (
+            earlier * variance[column] + scatter + gap * gap * earlier * count / total
+        ) / total
+        mean[column] += gap * count / total
+    return True
+
+
+@kernel
+def _normalize(
+    rows: np.ndarray, mean: np.ndarray, variance: np.ndarray, eps: float, limit: float, out: np.ndarray
+) -> None:
+    for row in range(rows.shape[0]):
+        for column in range(rows.shape[1]):
+            value = (rows[row, column] - mean[column]) / max(np.sqrt(variance[column]), eps)
+            out[row, column] = limit if value > limit else -limit if value < -limit else value

@@ -1,0 +1,274 @@
+"""The base of every env."""
+
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+import torch
+from tensordict import TensorDict, TensorDictBase
+
+from canter.core import arrays, snapshot
+from canter.core.errors import UsageError
+from canter.core.policy import RandomActions, as_flat_policy
+from canter.core.record import FLAGS, FlatPolicy, Key, Record, flatten, next_key, unflatten_rows, wrap
+from canter.core.seeding import checked_seed, derive_seed
+from canter.core.specs import TensorSpec
+from canter.core.specs.base import Device, Shape, generator_from_torch
+from canter.envs import outputs
+from canter.envs.rollout import run_steps
+from canter.envs.specified import Specified
+
+if TYPE_CHECKING:
+    from canter.envs.transforms.env import TransformedEnv
+
+
+class EnvBase(Specified):
+    """An env, or a batch of them.
+
+    To write one on TensorDicts, set the specs and override `_reset`, `_step` and `_set_seed`. To write a
+    fast one on arrays, subclass `ArrayEnv`. The library's own envs override `reset_rows` and `step_rows`,
+    which are all that the rollout loop calls.
+    """
+
+    def __init__(self, *, device: Device = None, batch_size: Shape | None = None) -> None:
+        super().__init__(device=device, batch_size=batch_size)
+        # Where the arrays of flat records live; None means NumPy. A CPU simulator keeps None whatever its
+        # `device`, so that data moves once, when it is handed out.
+        self.array_device = None if self.device is None or self.device.type == "cpu" else self.device
+        self.action_masks: dict[Key, Key] = {}  # For each masked action, the key of its mask.
+        self._action_rng: np.random.Generator | None = None
+        self._base_attributes = {*vars(self), "_base_attributes"}
+
+    def _reset(self, tensordict: TensorDictBase | None, **kwargs: Any) -> TensorDictBase:
+        """The first observation. `tensordict["_reset"]` marks the rows to restart when it is not all of them."""
+        raise NotImplementedError(f"{type(self).__name__} must define _reset(tensordict).")
+
+    def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
+        """The next observation, the reward and at least one flag."""
+        raise NotImplementedError(f"{type(self).__name__} must define _step(tensordict).")
+
+    def _set_seed(self, seed: int) -> object:
+        raise NotImplementedError(f"{type(self).__name__} must define _set_seed(seed).")
+
+    def reset_rows(self, mask: np.ndarray, given: Record, **options: Any) -> Record:
+        """Restart the rows where `mask` holds, and return observations and flags for all rows.
+
+        Callers keep only the masked rows. `given` holds what the user passed to `reset`. The caller owns the
+        returned dict but must not write to its arrays, which the env may refill in later calls.
+        """
+        return outputs.read_reset(self, self._reset(self.reset_request(mask, given), **options))
+
+    def step_rows(self, record: Record) -> Record:
+        """Step every row, and return what belongs under `next`. Ownership is as in `reset_rows`."""
+        return outputs.read_step(self, self._step(self.pack(record)))
+
+    def restart_ended(self, state: Record) -> None:
+        """Reset the rows of `state` that are done, in place."""
+        mask = arrays.to_host(state["done"]).reshape(-1).copy()
+        fresh = self.reset_rows(mask, {})
+        if 0 in mask.tobytes():
+            cleared = arrays.zeros(state["done"].shape, state["done"])
+            for key, array in fresh.items():
+                fresh[key] = (
+                    cleared if key in FLAGS else arrays.where_rows(mask, array, state.get(key, array))
+                )
+        state.update(fresh)
+
+    def random_policy(self, specs: Mapping[Key, TensorSpec] | None = None) -> FlatPolicy:
+        """A flat policy that draws legal actions, by default from the env's own specs."""
+        own = self.full_action_spec.leaves()
+        if not (specs := specs or own):
+            raise UsageError(f"{type(self).__name__} has no action_spec: set one in its __init__.")
+        batched = {
+            key: spec
+            if key in own and spec.shape == own[key].shape
+            else spec.expand(*self.batch_size, *spec.shape)
+            for key, spec in specs.items()
+        }
+        on_device = {key: spec.to(self.array_device or "cpu") for key, spec in batched.items()}
+        return RandomActions(on_device, self.batch_size, self.action_generator(), self.action_masks)
+
+    def action_generator(self) -> np.random.Generator:
+        """The stream of random actions: the env's own once it is seeded, and until then one from torch's."""
+        return self._action_rng or generator_from_torch()
+
+    def pack(self, record: Record) -> TensorDict:
+        """A TensorDict with a copy of one step."""
+        return self._wrap(arrays.copy_record(record), ())
+
+    def pack_steps(self, record: Record) -> TensorDict:
+        """A TensorDict on the memory of `[rows, time, ...]` arrays."""
+        return self._wrap(record, (record["done"].shape[1],))
+
+    def _wrap(self, record: Record, time: tuple[int, ...]) -> TensorDict:
+        names = [*self.observation_spec.names, *["time"] * len(time)]
+        unflattened = unflatten_rows(record, self.batch_size)
+        data = wrap(unflattened, (*self.batch_size, *time), self.device)
+        for key, shape in self._group_shapes:
+            for stored in (key, next_key(key)):
+                if (group := data.get(stored, None)) is not None:
+                    group.batch_size = (*self.batch_size, *time, *shape)
+        if any(names):
+            data.names = names
+        return data
+
+    def _specs_changed(self) -> None:
+        super()._specs_changed()
+        # Nested groups with batch dimensions of their own, such as one for the agents.
+        self._group_shapes = [
+            (key, spec.shape[len(self.batch_size) :])
+            for group in self._specs.values()
+            for key, spec in group.items(include_nested=True)
+            if not isinstance(spec, TensorSpec) and spec.ndim > len(self.batch_size)
+        ]
+
+    def unpack(self, data: TensorDictBase) -> Record:
+        """The flat record on the memory of `data`, which has the env's batch size."""
+        if data.batch_size != self.batch_size:
+            try:
+                data = TensorDict(dict(data.items(True, True)), batch_size=self.batch_size)
+            except RuntimeError as error:
+                raise UsageError(
+                    f"This env takes data of batch size {list(self.batch_size)}: {error}"
+                ) from error
+        record = flatten(data, len(self.batch_size))
+        for key, array in record.items():
+            if isinstance(array, torch.Tensor) and not array.is_cpu and self.array_device is None:
+                record[key] = arrays.to_host(array)
+            elif self.array_device is not None:
+                record[key] = torch.as_tensor(array, device=self.array_device)
+        return record
+
+    def reset_request(self, mask: np.ndarray, given: Record) -> TensorDictBase | None:
+        """What a user's `_reset` is called with."""
+        request = given if mask.all() else {**given, "_reset": mask[:, None]}
+        return self.pack(request) if request else None
+
+    def reset(self, tensordict: TensorDictBase | None = None, **kwargs: Any) -> TensorDictBase:
+        """Start new episodes: in the rows that `tensordict["_reset"]` marks, or in all.
+
+        Other rows and other keys keep the values that `tensordict` has.
+        """
+        given = {} if tensordict is None else self.unpack(tensordict)
+        marks = given.pop("_reset", None)
+        mask = (
+            np.ones(self.num_rows, bool) if marks is None else arrays.to_host(marks).reshape(-1).astype(bool)
+        )
+        if not mask.any():
+            return self.pack(given)
+        fresh = self.reset_rows(mask, dict(given), **kwargs)
+        if not mask.all():
+            for key, array in fresh.items():
+                kept = given[key] if key in given else arrays.zeros(array.shape, array)
+                fresh[key] = arrays.where_rows(mask, array, kept)
+        return self.pack(given | fresh)
+
+    def step(self, tensordict: TensorDictBase) -> TensorDictBase:
+        """Take the action in `tensordict`, write what followed under its `next`, and return it."""
+        record = self.unpack(tensordict)
+        if missing := [key for key in self.action_keys if key not in record]:
+            raise UsageError(f"step needs {missing[0]!r} in the TensorDict, which holds {list(record)}.")
+        outcome = self.pack(self.step_rows(record))
+        earlier = tensordict.get("next", None)
+        return tensordict.set("next", outcome if earlier is None else earlier.copy().update(outcome))
+
+    def rand_action(self, tensordict: TensorDictBase | None = None) -> TensorDictBase:
+        """Write a random action into `tensordict`."""
+        actions = self.pack(self.random_policy()({} if tensordict is None else self.unpack(tensordict)))
+        return actions if tensordict is None else tensordict.update(actions)
+
+    def rand_step(self, tensordict: TensorDictBase | None = None) -> TensorDictBase:
+        return self.step(self.rand_action(tensordict))
+
+    def step_and_maybe_reset(self, tensordict: TensorDictBase) -> tuple[TensorDictBase, TensorDictBase]:
+        """The finished step, and the start of the following one, in which ended rows have been reset."""
+        tensordict = self.step(tensordict)
+        state = self.unpack(tensordict.exclude("next")) | self.unpack(
+            tensordict["next"].exclude(*self.reward_keys)
+        )
+        if arrays.any_true(state["done"]):
+            self.restart_ended(state)
+        return tensordict, self.pack(state)
+
+    def rollout(
+        self,
+        max_steps: int,
+        policy: Callable[..., Any] | None = None,
+        callback: Callable[["EnvBase", TensorDictBase], object] | None = None,
+        *,
+        auto_reset: bool = True,
+        break_when_any_done: bool = True,
+        tensordict: TensorDictBase | None = None,
+    ) -> TensorDict:
+        """Up to `max_steps` steps, with time as the last batch dimension and without gradients.
+
+        Args:
+            policy: None acts at random.
+            callback: called between steps with the env and the start of the following step.
+            auto_reset: reset first; otherwise go on from `tensordict`.
+            break_when_any_done: stop when any row ends; otherwise reset the rows that end.
+        """
+        from canter.envs.transforms.recurrent import with_policy_state
+
+        if max_steps < 1:
+            raise UsageError(f"max_steps must be at least 1: got {max_steps}.")
+        if tensordict is None and not auto_reset:
+            raise UsageError("With auto_reset=False, pass the step to go on from as tensordict=.")
+        env = with_policy_state(self, policy)
+        state = {} if tensordict is None else env.unpack(tensordict.exclude("next", *env.reward_keys))
+        if auto_reset:
+            state |= env.reset_rows(np.ones(env.num_rows, bool), dict(state))
+        outputs.add_missing_flags(env, state)
+        between = callback and (lambda record: callback(self, env.pack(record)))
+        flat_policy = as_flat_policy(policy, env)
+        steps = run_steps(
+            env, flat_policy, state, max_steps, stop_when_done=break_when_any_done, callback=between
+        )
+        return env.pack_steps(steps)
+
+    def set_seed(self, seed: int, static_seed: bool = False) -> int:
+        """Seed the env and its random actions, and return a seed for the next env (`seed`, if `static_seed`)."""
+        seed = checked_seed(seed)
+        self._action_rng = np.random.default_rng(derive_seed(seed, "actions"))
+        return self.seed_simulator(seed, static_seed)
+
+    def seed_simulator(self, seed: int, static_seed: bool) -> int:
+        self._set_seed(seed)
+        return seed if static_seed else derive_seed(seed, "next env")
+
+    def append_transform(self, transform: Callable[..., Any]) -> "TransformedEnv":
+        from canter.envs.transforms.env import TransformedEnv
+
+        return TransformedEnv(self, transform)
+
+    def state_dict(self) -> dict[str, Any]:
+        """A copy of all that the env needs to go on exactly from here, in tensors and plain Python."""
+        return {"action_rng": snapshot.freeze(self._action_rng), **self._save_state()}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> bool:
+        """Restore a `state_dict`. False means that running episodes could not be restored: reset the env."""
+        self._action_rng = snapshot.thaw(state_dict["action_rng"])
+        return self._load_state(state_dict)
+
+    def _save_state(self) -> dict[str, Any]:
+        """By default, a subclass's attributes that are numbers, arrays, tensors, generators or modules."""
+        own = {name: value for name, value in vars(self).items() if name not in self._base_attributes}
+        attributes, opaque = snapshot.freeze_attributes(own)
+        return {"attributes": attributes, "complete": not opaque}
+
+    def _load_state(self, state: Mapping[str, Any]) -> bool:
+        for name, frozen in state["attributes"].items():
+            setattr(self, name, snapshot.thaw(frozen, vars(self).get(name)))
+        return state["complete"]
+
+    def close(self) -> None:
+        """Release what the env holds. Closing twice is harmless."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(batch_size={list(self.batch_size)}, device={self.device})"

@@ -1,0 +1,140 @@
+"""Several envs stepped as one."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from canter.core import arrays
+from canter.core.errors import EnvOutputError, UsageError
+from canter.core.record import Record
+from canter.core.specs import stack_specs
+from canter.core.specs.base import Device
+from canter.envs.base import EnvBase
+from canter.envs.specified import SPEC_KINDS
+
+MakeEnv: TypeAlias = Callable[..., EnvBase]
+
+
+class EnvCreator:
+    """Makes an env each time it is called: `create_env_fn(**create_env_kwargs)`."""
+
+    def __init__(
+        self, create_env_fn: MakeEnv, create_env_kwargs: Mapping[str, Any] | None = None, **kwargs: Any
+    ) -> None:
+        if not callable(create_env_fn):
+            raise TypeError(
+                f"Pass a function that makes an env, such as lambda: GymEnv(...), not {create_env_fn!r}."
+            )
+        self.create_env_fn = create_env_fn
+        self.create_env_kwargs = {**(create_env_kwargs or {}), **kwargs}
+
+    def __call__(self, **kwargs: Any) -> EnvBase:
+        env = self.create_env_fn(**self.create_env_kwargs | kwargs)
+        if not isinstance(env, EnvBase):
+            raise TypeError(
+                f"The env maker returned a {type(env).__name__}, which is no canter env. "
+                "Wrap a Gymnasium env in GymWrapper."
+            )
+        return env
+
+
+def env_creators(
+    count: int,
+    create_env_fn: MakeEnv | Sequence[MakeEnv],
+    create_env_kwargs: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None,
+) -> list[EnvCreator]:
+    """One creator for each of `count` envs, from one maker and one set of arguments or a list of either."""
+    if count < 1:
+        raise UsageError(f"A batch needs at least one env: got {count}.")
+    makers = create_env_fn if isinstance(create_env_fn, Sequence) else [create_env_fn] * count
+    arguments = (
+        create_env_kwargs if isinstance(create_env_kwargs, Sequence) else [create_env_kwargs or {}] * count
+    )
+    if len(makers) != count or len(arguments) != count:
+        raise UsageError(
+            f"For {count} envs there are {len(makers)} makers and {len(arguments)} sets of arguments."
+        )
+    return [EnvCreator(make, kwargs) for make, kwargs in zip(makers, arguments, strict=True)]
+
+
+class SerialEnv(EnvBase):
+    """`num_workers` envs in this process, stepped in turn as one batch."""
+
+    def __init__(
+        self,
+        num_workers: int,
+        create_env_fn: MakeEnv | Sequence[MakeEnv],
+        *,
+        create_env_kwargs: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None = None,
+        device: Device = None,
+    ) -> None:
+        self.num_workers = num_workers
+        self._envs = [create() for create in env_creators(num_workers, create_env_fn, create_env_kwargs)]
+        first = self._envs[0]
+        if len({id(env) for env in self._envs}) < num_workers:
+            raise UsageError("The env maker returned the same env twice. Make a new one on each call.")
+        super().__init__(device=device or first.device, batch_size=(num_workers, *first.batch_size))
+        self.array_device, self.action_masks = first.array_device, first.action_masks
+        for kind in SPEC_KINDS:
+            specs = [env._specs[kind] for env in self._envs]
+            setattr(self, f"full_{kind}_spec", stack_specs(specs, f"the {kind} spec"))
+        size = first.num_rows
+        self._rows = [slice(start, start + size) for start in range(0, self.num_rows, size)]
+        self._latest: list[Record] = [{} for _ in self._envs]
+        # Some kinds of env can step together without building a record for each.
+        join = getattr(type(first), "join", None)
+        self._joined: EnvBase | None = join and join(self._envs)
+
+    def reset_rows(self, mask: np.ndarray, given: Record, **options: Any) -> Record:
+        if self._joined:
+            return self._joined.reset_rows(mask, given, **options)
+        for index, (env, rows) in enumerate(zip(self._envs, self._rows, strict=True)):
+            if arrays.any_true(mask[rows]):
+                own = {key: array[rows] for key, array in given.items()}
+                fresh = self._latest[index] = env.reset_rows(mask[rows], own, **options)
+        return self._gather([fresh | latest for latest in self._latest], fresh)
+
+    def step_rows(self, record: Record) -> Record:
+        if self._joined:
+            return self._joined.step_rows(record)
+        self._latest = [
+            env.step_rows({key: array[rows] for key, array in record.items()})
+            for env, rows in zip(self._envs, self._rows, strict=True)
+        ]
+        return self._gather(self._latest, self._latest[0])
+
+    def _gather(self, records: list[Record], example: Record) -> Record:
+        gathered = {}
+        for key in example:
+            try:
+                gathered[key] = arrays.concatenate([record[key] for record in records])
+            except (KeyError, ValueError, RuntimeError) as error:
+                shapes = [list(record[key].shape[1:]) if key in record else None for record in records]
+                raise EnvOutputError(
+                    f"The envs of a batch disagree on {key!r}: its shapes are {shapes}."
+                ) from error
+        return gathered
+
+    def seed_simulator(self, seed: int, static_seed: bool) -> int:
+        for env in self._envs:
+            seed = env.set_seed(seed, static_seed)
+        return seed
+
+    def _save_state(self) -> dict[str, Any]:
+        return {"envs": [env.state_dict() for env in self._stepped_envs()]}
+
+    def _load_state(self, state: Mapping[str, Any]) -> bool:
+        envs = self._stepped_envs()
+        if len(state["envs"]) != len(envs):
+            raise UsageError(f"The state is that of another batch than these {self.num_workers} envs.")
+        return False not in [
+            env.load_state_dict(saved) for env, saved in zip(envs, state["envs"], strict=True)
+        ]
+
+    def _stepped_envs(self) -> list[EnvBase]:
+        return [self._joined] if self._joined else self._envs
+
+    def close(self) -> None:
+        for env in self._envs:
+            env.close()

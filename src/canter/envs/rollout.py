@@ -1,0 +1,122 @@
+"""The one rollout loop, which serves `env.rollout`, the collectors and every worker."""
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+import torch
+
+from canter.core import arrays
+from canter.core.errors import EnvOutputError
+from canter.core.record import Array, FlatPolicy, Key, Record, as_key, next_key, to_array, to_tensor
+
+if TYPE_CHECKING:
+    from canter.envs.base import EnvBase
+
+# Given a key, a shape and an example of the values, gives the zeroed array that the key is written into.
+Allocate: TypeAlias = Callable[[Key, Sequence[int], Array], Array]
+
+# A rollout that may end early starts with room for this many steps, and doubles it when it is full.
+_FIRST_CAPACITY = 512
+
+
+@torch.no_grad()
+def run_steps(
+    env: "EnvBase",
+    policy: FlatPolicy,
+    state: Record,
+    steps: int,
+    *,
+    stop_when_done: bool = False,
+    callback: Callable[[Record], object] | None = None,
+    allocate: Allocate | None = None,
+) -> Record:
+    """Take up to `steps` steps from `state`, and return them as arrays of shape `[rows, time, ...]`.
+
+    `state` is advanced in place. Rows that ended are reset just before their next step, so a later call
+    with the same `state` goes on where this one stopped.
+    """
+    capacity = min(steps, _FIRST_CAPACITY) if stop_when_done else steps
+    before, after = _Columns(capacity, allocate, as_key), _Columns(capacity, allocate, next_key)
+    step_rows, reward_keys, any_true = env.step_rows, env.reward_keys, arrays.any_true
+    for time in range(steps):
+        if any_true(state["done"]):
+            if stop_when_done and time:
+                steps = time
+                break
+            env.restart_ended(state)
+        if callback and time:
+            callback(state)
+        if time == before.capacity:
+            before.grow(steps)
+            after.grow(steps)
+        acted = policy(state)
+        state.update(acted)
+        before.write(time, state)  # Before the step, which may refill these arrays.
+        outcome = step_rows(state)
+        after.write(time, outcome)
+        for key in acted:
+            if key[0] == "next":  # The policy's own state for the following step.
+                state[as_key(key[1:])] = state.pop(key)
+        state.update(outcome)
+        for key in reward_keys:
+            del state[key]
+    return before.finish(steps) | after.finish(steps)
+
+
+class _Columns:
+    """One `[rows, time, ...]` array for each key, allocated when the key first appears."""
+
+    def __init__(self, capacity: int, allocate: Allocate | None, stored_key: Callable[[Key], Key]) -> None:
+        self.capacity = capacity
+        self._allocate = allocate
+        self._stored_key = stored_key
+        # The array as [time, rows, ...], and the shape and dtype of one step of it.
+        self._columns: dict[Key, tuple[Array, Any, Any]] = {}
+
+    def write(self, time: int, record: Record) -> None:
+        columns = self._columns
+        for key, array in record.items():
+            column, shape, dtype = columns.get(key) or self._add(key, array)
+            if array.dtype is dtype and array.shape == shape:
+                column[time] = array
+            else:
+                self._write_unlike(time, key, array)
+
+    def grow(self, limit: int) -> None:
+        filled, self.capacity = self.capacity, min(2 * self.capacity, limit)
+        for key, (column, _, _) in self._columns.items():
+            self._add(key, column[0])[0][:filled] = column
+
+    def finish(self, steps: int) -> Record:
+        record = {self._stored_key(key): entry[0].swapaxes(0, 1) for key, entry in self._columns.items()}
+        if steps == self.capacity:
+            return record
+        return {key: arrays.copy(array[:, :steps]) for key, array in record.items()}
+
+    def _add(self, key: Key, example: Array) -> tuple[Array, Any, Any]:
+        shape = (example.shape[0], self.capacity, *example.shape[1:])
+        if self._allocate:
+            array = self._allocate(self._stored_key(key), shape, example)
+        else:
+            array = arrays.zeros(shape, example)
+        entry = self._columns[key] = (array.swapaxes(0, 1), example.shape, example.dtype)
+        return entry
+
+    def _write_unlike(self, time: int, key: Key, array: Array) -> None:
+        """Write a value unlike the earlier ones without broadcasting or rounding it."""
+        column, shape, _ = self._columns[key]
+        if array.shape != shape:
+            raise EnvOutputError(
+                f"{self._stored_key(key)!r} has shape {list(array.shape[1:])} at step {time}, "
+                f"but had {list(shape[1:])} before. A key must keep one shape."
+            )
+        array = arrays.like(array, column)
+        wider = torch.promote_types(arrays.torch_dtype(column.dtype), arrays.torch_dtype(array.dtype))
+        if wider != arrays.torch_dtype(column.dtype):
+            earlier = to_array(
+                to_tensor(np.array(column) if isinstance(column, np.ndarray) else column).to(wider)
+            )
+            column = self._add(key, earlier[0])[0]
+            column[:] = earlier
+        column[time] = array

@@ -1,0 +1,109 @@
+"""The specs of an env, under the names by which users set and read them."""
+
+from typing import Any
+
+import torch
+
+from canter.core.record import FLAGS, Key, key_parts, sibling_key
+from canter.core.specs import Categorical, Composite, TensorSpec, Unbounded
+from canter.core.specs.base import Device, Shape, as_shape
+
+SPEC_KINDS = ("observation", "action", "reward", "done", "state")
+
+
+class _SpecGroup:
+    """Reads and sets one kind of specs. With `unwrap`, a lone entry is read as itself, not as a Composite."""
+
+    def __init__(self, kind: str, unwrap: bool = False) -> None:
+        self._kind, self._unwrap = kind, unwrap
+
+    def __get__(self, env: Any, owner: type | None = None) -> Any:
+        if env is None:
+            return self
+        group = env._specs[self._kind]
+        leaves = group.values(True, True) if self._unwrap else ()
+        return leaves[0] if len(leaves) == 1 else group
+
+    def __set__(self, env: Any, spec: TensorSpec | Composite) -> None:
+        if "_specs" not in vars(env):
+            raise RuntimeError("Call super().__init__() before setting an env's specs.")
+        if not isinstance(spec, TensorSpec | Composite):
+            raise TypeError(f"{self._kind}_spec must be a spec from canter.data, not {type(spec).__name__}.")
+        group = Composite(shape=env.batch_size, device=env.device, names=_names(spec, env.batch_size))
+        group.update(spec if isinstance(spec, Composite) else {self._kind: spec})
+        env._specs[self._kind] = _with_all_flags(group) if self._kind == "done" else group
+        env._specs_changed()
+
+
+class Specified:
+    """Has a batch size, a device and specs. Every spec's shape starts with the batch size."""
+
+    observation_spec = full_observation_spec = _SpecGroup("observation")
+    state_spec = full_state_spec = _SpecGroup("state")
+    done_spec = full_done_spec = _SpecGroup("done")
+    action_spec, full_action_spec = _SpecGroup("action", unwrap=True), _SpecGroup("action")
+    reward_spec, full_reward_spec = _SpecGroup("reward", unwrap=True), _SpecGroup("reward")
+
+    def __init__(self, *, device: Device = None, batch_size: Shape | None = None) -> None:
+        self.device = None if device is None else torch.device(device)
+        self.batch_size = as_shape(batch_size)
+        self._specs = {kind: Composite(shape=self.batch_size, device=self.device) for kind in SPEC_KINDS}
+        self.reward_spec = Unbounded((*self.batch_size, 1))
+        self.done_spec = Composite(shape=self.batch_size)
+
+    def _specs_changed(self) -> None:
+        self._action_keys: list[Key] = self.full_action_spec.keys(True, True)
+        self._reward_keys: list[Key] = self.full_reward_spec.keys(True, True)
+
+    def copy_specs(self, other: "Specified") -> None:
+        for kind in SPEC_KINDS:
+            setattr(self, f"full_{kind}_spec", other._specs[kind])
+
+    @property
+    def num_rows(self) -> int:
+        """How many envs step at once: the first dimension of every array in a flat record."""
+        return self.batch_size.numel()
+
+    @property
+    def observation_keys(self) -> list[Key]:
+        return self.observation_spec.keys(True, True)
+
+    @property
+    def action_keys(self) -> list[Key]:
+        return self._action_keys
+
+    @property
+    def reward_keys(self) -> list[Key]:
+        return self._reward_keys
+
+    @property
+    def done_keys(self) -> list[Key]:
+        return self.done_spec.keys(True, True)
+
+    @property
+    def action_key(self) -> Key:
+        return _only(self.action_keys, "action")
+
+    @property
+    def reward_key(self) -> Key:
+        return _only(self.reward_keys, "reward")
+
+
+def _only(keys: list[Key], kind: str) -> Key:
+    if len(keys) != 1:
+        raise KeyError(f"This env has the {kind} keys {keys}: use {kind}_keys.")
+    return keys[0]
+
+
+def _names(spec: TensorSpec | Composite, batch_size: torch.Size) -> list[str | None] | None:
+    return spec.names if isinstance(spec, Composite) and spec.shape == batch_size else None
+
+
+def _with_all_flags(group: Composite) -> Composite:
+    """Every group that has one flag gets all three, and the root always has them."""
+    flags = {key: spec for key, spec in group.leaves().items() if key_parts(key)[-1] in FLAGS}
+    for key, spec in (*flags.items(), ("done", Categorical(2, (*group.shape, 1)))):
+        shape = (*group.shape, 1) if isinstance(key, str) else spec.shape
+        for flag in FLAGS:
+            group[sibling_key(key, flag)] = Categorical(2, shape, dtype=torch.bool)
+    return group

@@ -1,0 +1,70 @@
+"""Chains of transforms."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+
+from canter.envs.transforms.base import Transform
+
+
+class Compose(Transform):
+    """Applies transforms in order, and their inverses in the opposite order."""
+
+    def __init__(self, *transforms: Callable[..., Any]) -> None:
+        super().__init__()
+        self.transforms = torch.nn.ModuleList(map(as_transform, transforms))
+
+    def append(self, transform: Callable[..., Any]) -> None:
+        self.insert(len(self), transform)
+
+    def insert(self, index: int, transform: Callable[..., Any]) -> None:
+        before = self.transforms
+        chain = list(before)
+        chain.insert(index, as_transform(transform))
+        self.transforms = torch.nn.ModuleList(chain)
+        try:
+            self.specs_changed()
+        except Exception:  # The transform does not fit the env, which stays as it was.
+            self.transforms = before
+            self.specs_changed()
+            raise
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        for transform in self:
+            tensordict = transform(tensordict)
+        return tensordict
+
+    def inv(self, tensordict: TensorDictBase) -> TensorDictBase:
+        for transform in reversed(list(self)):
+            tensordict = transform.inv(tensordict)
+        return tensordict
+
+    def __getitem__(self, index: int | slice) -> Any:
+        chosen = list(self)[index]
+        return Compose(*chosen) if isinstance(chosen, list) else chosen
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.transforms)
+
+    def __len__(self) -> int:
+        return len(self.transforms)
+
+
+class _Function(Transform):
+    def __init__(self, function: Callable[[TensorDictBase], TensorDictBase]) -> None:
+        super().__init__()
+        self.function = function
+
+    def _call(self, next_tensordict: TensorDictBase) -> TensorDictBase:
+        return self.function(next_tensordict)
+
+
+def as_transform(transform: Callable[..., Any]) -> Transform:
+    """`transform` itself, or a transform that calls it on TensorDicts."""
+    if isinstance(transform, Transform):
+        return transform
+    if isinstance(transform, type) or not callable(transform):
+        raise TypeError(f"Expected a Transform object or a function on TensorDicts, not {transform!r}.")
+    return _Function(transform)

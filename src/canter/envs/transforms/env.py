@@ -1,0 +1,144 @@
+"""An env seen through transforms."""
+
+import copy
+from collections.abc import Callable, Mapping
+from typing import Any, Self
+
+import numpy as np
+
+from canter.core.errors import UsageError
+from canter.core.record import Record
+from canter.envs.base import EnvBase
+from canter.envs.transforms.base import Transform
+from canter.envs.transforms.compose import Compose, as_transform
+
+
+class _View(EnvBase):
+    """Starts out with the batch size, device and specs of another env."""
+
+    def __init__(self, inner: EnvBase) -> None:
+        super().__init__(device=inner.device, batch_size=inner.batch_size)
+        self._inner = inner
+        self._resemble(inner)
+
+    def _resemble(self, env: EnvBase) -> None:
+        self.array_device, self.action_masks = env.array_device, dict(env.action_masks)
+        self.copy_specs(env)
+
+    def set_seed(self, seed: int, static_seed: bool = False) -> int:
+        return self._inner.set_seed(seed, static_seed)
+
+    def action_generator(self) -> np.random.Generator:
+        return self._inner.action_generator()
+
+
+class _Stage(_View):
+    """An env with one transform applied: the `parent` of the next transform."""
+
+    def __init__(self, inner: EnvBase, transform: Transform) -> None:
+        super().__init__(inner)
+        self._transform = transform
+        transform.attach(inner)
+        transform.describe(self)
+
+    def reset_rows(self, mask: np.ndarray, given: Record, **options: Any) -> Record:
+        return self._transform.reset_rows(self._inner, mask, given, **options)
+
+    def step_rows(self, record: Record) -> Record:
+        return self._transform.step_rows(self._inner, record)
+
+
+class TransformedEnv(_View):
+    """`base_env` seen through `transform`. Attributes that it lacks are looked up on `base_env`.
+
+    With `auto_unwrap`, the transforms of a `base_env` that has some join `transform` in one chain.
+    """
+
+    def __init__(
+        self, base_env: EnvBase, transform: Callable[..., Any] | None = None, *, auto_unwrap: bool = True
+    ) -> None:
+        if not isinstance(base_env, EnvBase):
+            raise TypeError(f"Expected a canter env, not {type(base_env).__name__}: wrap it in GymWrapper.")
+        transform = Compose() if transform is None else as_transform(transform)
+        if auto_unwrap and type(base_env) is TransformedEnv:
+            chains = [
+                part if isinstance(part, Compose) else [part] for part in (base_env.transform, transform)
+            ]
+            base_env, transform = base_env.base_env, Compose(*chains[0], *chains[1])
+        super().__init__(base_env)
+        self.transform: Any = transform
+        self._build_stages()
+
+    @property
+    def base_env(self) -> EnvBase:
+        return self._inner
+
+    def append_transform(self, transform: Callable[..., Any]) -> Self:
+        return self.insert_transform(len(self._chain()), transform)
+
+    def insert_transform(self, index: int, transform: Callable[..., Any]) -> Self:
+        self._chain().insert(index, transform)
+        return self
+
+    def _chain(self) -> Compose:
+        if not isinstance(self.transform, Compose):
+            self.transform = Compose(self.transform)
+            self._build_stages()
+        return self.transform
+
+    def _build_stages(self) -> None:
+        self._top = self._stack(self._inner, self.transform, set())
+        self._resemble(self._top)
+
+    def _stack(self, env: EnvBase, transform: Transform, seen: set[int]) -> EnvBase:
+        if id(transform) in seen or (transform._owner or self).base_env is not self.base_env:
+            raise UsageError(
+                f"This {type(transform).__name__} is already in use. Pass a new one, or its clone()."
+            )
+        seen.add(id(transform))
+        if isinstance(transform, Compose):
+            transform.parent = env
+            for part in transform:
+                env = self._stack(env, part, seen)
+        else:
+            env = _Stage(env, transform)
+        transform._owner = self
+        return env
+
+    def reset_rows(self, mask: np.ndarray, given: Record, **options: Any) -> Record:
+        return self._top.reset_rows(mask, given, **options)
+
+    def step_rows(self, record: Record) -> Record:
+        return self._top.step_rows(record)
+
+    def train(self, mode: bool = True) -> Self:
+        self.transform.train(mode)
+        return self
+
+    def eval(self) -> Self:
+        return self.train(False)
+
+    def _save_state(self) -> dict[str, Any]:
+        return {
+            "base_env": self._inner.state_dict(),
+            "transform": copy.deepcopy(dict(self.transform.state_dict())),
+        }
+
+    def _load_state(self, state: Mapping[str, Any]) -> bool:
+        self.transform.load_state_dict(state["transform"])
+        return self._inner.load_state_dict(state["base_env"])
+
+    def close(self) -> None:
+        self._inner.close()
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or "_inner" not in vars(self):
+            raise AttributeError(name)
+        return getattr(self._inner, name)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._build_stages()  # Copied transforms belong to no env.
+
+    def __repr__(self) -> str:
+        return f"TransformedEnv({self._inner!r}, {self.transform!r})"

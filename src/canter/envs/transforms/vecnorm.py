@@ -1,0 +1,106 @@
+"""Normalisation by running statistics."""
+
+from typing import Any, Self
+
+import numpy as np
+import torch
+from tensordict import TensorDictBase
+
+from canter.core import arrays
+from canter.core.errors import UsageError
+from canter.core.moments import RunningMoments
+from canter.core.record import Array, Key, Record, key_parts, next_key
+from canter.core.specs import Unbounded
+from canter.envs.base import EnvBase
+from canter.envs.transforms.base import ArrayTransform, key_pairs, stored_key_pairs
+
+
+class VecNorm(ArrayTransform):
+    """`(x - mean) / max(deviation, eps)`, by the statistics of all that the env has given so far.
+
+    The rows of a batched env share one set of statistics. They stand still after `freeze()` or `eval()`,
+    and on stored data.
+
+    Args:
+        in_keys: by default `observation` and `reward`.
+        decay: the weight left to earlier data after each step; 1 weighs all data alike.
+        clip: if given, results are clipped to `±clip`.
+    """
+
+    def __init__(
+        self,
+        in_keys: Any = None,
+        out_keys: Any = None,
+        *,
+        decay: float = 0.9999,
+        eps: float = 1e-4,
+        clip: float | None = None,
+    ) -> None:
+        super().__init__(*key_pairs(["observation", "reward"] if in_keys is None else in_keys, out_keys))
+        if not 0 < decay <= 1:
+            raise UsageError(f"decay must be above 0 and at most 1: got {decay}.")
+        self.decay, self.eps, self.clip = decay, eps, clip
+        self.frozen = False
+        self.moments: dict[Key, RunningMoments] = {}
+
+    def freeze(self) -> Self:
+        self.frozen = True
+        return self
+
+    def unfreeze(self) -> Self:
+        self.frozen = False
+        return self
+
+    @property
+    def loc(self) -> dict[Key, torch.Tensor]:
+        return {key: torch.tensor(moments.mean) for key, moments in self.moments.items()}
+
+    @property
+    def scale(self) -> dict[Key, torch.Tensor]:
+        return {key: torch.tensor(moments.deviation(self.eps)) for key, moments in self.moments.items()}
+
+    def describe(self, env: EnvBase) -> None:
+        for source, target in zip(self.in_keys, self.out_keys, strict=True):
+            if source[0] == "next":
+                continue
+            kind = "full_reward_spec" if source in env.reward_keys else "full_observation_spec"
+            spec = getattr(env, kind)[source]
+            dtype = spec.dtype if spec.dtype.is_floating_point else torch.float32
+            setattr(env, kind, getattr(env, kind).set(target, Unbounded(spec.shape, dtype=dtype)))
+            self.moments.setdefault(source, RunningMoments(spec.shape[len(env.batch_size) :]))
+
+    def reset_rows(self, env: EnvBase, mask: np.ndarray, given: Record, **options: Any) -> Record:
+        return self._normalize(env.reset_rows(mask, given, **options), mask)
+
+    def step_rows(self, env: EnvBase, record: Record) -> Record:
+        return self._normalize(env.step_rows(record), None)
+
+    def _normalize(self, record: Record, new_rows: np.ndarray | None) -> Record:
+        for source, target in zip(self.in_keys, self.out_keys, strict=True):
+            if (array := record.get(source)) is None:
+                continue
+            moments = self.moments[source]
+            if self.training and not self.frozen:
+                host = arrays.to_host(array)
+                moments.update(host if new_rows is None else host[new_rows], self.decay)
+            record[target] = moments.normalize(array, self.eps, self.clip)
+        return record
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        for source, target in stored_key_pairs(self, tensordict):
+            tensordict.set(target, self._normalize_stored(source, tensordict.get(source)))
+        return tensordict
+
+    def _normalize_stored(self, key: Key, value: Array) -> Array:
+        for known, moments in self.moments.items():
+            if key in (known, next_key(known)) and moments.count:
+                return moments.normalize(value, self.eps, self.clip)
+        raise UsageError(f"VecNorm has no statistics for {key!r}. Run it in an env, or load its state_dict.")
+
+    def get_extra_state(self) -> list[Any]:
+        return [[list(key_parts(key)), moments.state_dict()] for key, moments in self.moments.items()]
+
+    def set_extra_state(self, state: list[Any]) -> None:
+        for parts, saved in state:
+            key = parts[0] if len(parts) == 1 else tuple(parts)
+            self.moments.setdefault(key, RunningMoments(saved["mean"].shape)).load_state_dict(saved)
