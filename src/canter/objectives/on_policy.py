@@ -73,7 +73,7 @@ class OnPolicyLoss(LossModule):
         return {"value_network": self.critic_network, **actor}
 
     def _evaluate(self, batch: TensorDictBase) -> Evaluation:
-        keys, now = self.tensor_keys, Step(batch.exclude("next"))
+        keys, now = self.tensor_keys, Step(batch)
         policy, value = now.distribution(self.actor_network), None
         if self.critic_network is not None:
             frozen = self.actor_network if self.separate_losses else False

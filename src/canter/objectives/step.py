@@ -9,8 +9,9 @@ from torch import Tensor, nn
 from torch.distributions import Distribution
 
 from canter.core.errors import UsageError
-from canter.core.record import Key
-from canter.objectives.stages import stages
+from canter.core.record import Key, key_parts, next_key, sibling_key
+from canter.modules import set_recurrent_mode
+from canter.objectives.stages import stages, state_keys
 
 
 class _Result(NamedTuple):
@@ -26,6 +27,7 @@ class Step:
     """One side of a batch of transitions: what was observed, or what followed.
 
     It keeps each stage's output, so networks that start with the same modules run those once.
+    Recurrent stages take the batch's last dimension for time.
     """
 
     def __init__(self, data: TensorDictBase, previous: "Step | None" = None) -> None:
@@ -105,12 +107,33 @@ class Step:
 
     def _call(self, chain: list[Any], data: TensorDictBase, weights: dict[str, Tensor]) -> TensorDictBase:
         stage = chain[-1]
-        return torch.func.functional_call(stage, weights, (data,)) if weights else stage(data)
+        if not (states := state_keys(stage)):
+            return _call_with(stage, weights, data)
+        if self.previous is None:
+            _mark_breaks(data, stage, states)
+        else:
+            self._carry_state(self.previous, chain, states, data)
+        with set_recurrent_mode(self.previous is None):
+            return _call_with(stage, weights, data)
+
+    @staticmethod
+    def _carry_state(previous: "Step", chain: list[Any], states: list[Key], data: TensorDictBase) -> None:
+        """Give each next observation the state that this very network had after the one before it.
+
+        Running over the next observations as a sequence would forget each episode's first one.
+        """
+        if previous.data.get("steps_to_next_obs", None) is not None:
+            return  # They lie several steps on, where only the stored state fits.
+        before = previous.run(chain)
+        for key in states:
+            data.set(key, before.get(next_key(key)))
+        if (is_init := _is_init_key(chain[-1])) is not None:
+            data.set(is_init, torch.zeros_like(before.get(is_init)))
 
 
 def steps_of(batch: TensorDictBase) -> tuple[Step, Step]:
     """The two sides of a batch of transitions."""
-    now = Step(batch.exclude("next"))
+    now = Step(batch)
     return now, Step(read(batch, "next"), now)
 
 
@@ -122,6 +145,26 @@ def read(batch: TensorDictBase, key: Key) -> Any:
             "If it goes by another name, say so with set_keys."
         )
     return value
+
+
+def _call_with(stage: nn.Module, weights: dict[str, Tensor], data: TensorDictBase) -> TensorDictBase:
+    return torch.func.functional_call(stage, weights, (data,)) if weights else stage(data)
+
+
+def _mark_breaks(data: TensorDictBase, stage: Any, states: list[Key]) -> None:
+    """A flat batch may be a trajectory, slices or shuffled steps. The stored states show which rows go on."""
+    state, after = data.get(states[0], None), data.get(next_key(states[0]), None)
+    is_init = _is_init_key(stage)
+    if data.ndim != 1 or state is None or after is None or is_init is None:
+        return
+    key = next_key(sibling_key(is_init, "done"))
+    breaks = (state.roll(-1, 0) != after).flatten(1).any(1)
+    done = data.get(key, None)
+    data.set(key, breaks[:, None] if done is None else done | breaks.reshape((-1,) + (1,) * (done.ndim - 1)))
+
+
+def _is_init_key(stage: Any) -> Key | None:
+    return next((key for key in stage.in_keys if key_parts(key)[-1] == "is_init"), None)
 
 
 def _detached(stage: nn.Module, held: set[int] | None) -> dict[str, Tensor]:

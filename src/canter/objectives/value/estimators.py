@@ -10,7 +10,7 @@ from canter.core.errors import UsageError
 from canter.core.record import Key, next_key
 from canter.objectives.keys import TRANSITION_KEYS, KeyedModule
 from canter.objectives.shapes import per_row, spread
-from canter.objectives.stages import checked, stages
+from canter.objectives.stages import checked, state_keys
 from canter.objectives.statistics import log_prob, standardized
 from canter.objectives.step import Step, read, steps_of
 from canter.objectives.value import functional
@@ -91,7 +91,7 @@ class ValueEstimator(KeyedModule):
         value = now.output(self.value_network, key)
         with torch.no_grad():
             # Picking rows gives shapes that depend on data, and takes sequences apart.
-            if not self.shifted or torch.compiler.is_compiling() or _has_state(self.value_network):
+            if not self.shifted or torch.compiler.is_compiling() or state_keys(self.value_network):
                 return value, following.output(self.value_network, key)
             trace = self._trace(batch)
             stops = (trace["done"] | trace["terminated"]).reshape((*batch.shape, -1)).any(-1)
@@ -227,7 +227,3 @@ class VTrace(ValueEstimator):
             self.gamma, log_pi, log_mu.detach(), value, next_value, **limits, **self._trace(batch)
         )
         return standardized(advantage, _DEVIATION_FLOOR) if self.average_adv else advantage, target
-
-
-def _has_state(network: Any) -> bool:
-    return any(next_key(key) in stage.out_keys for stage in stages(network) for key in stage.in_keys)
