@@ -1,0 +1,48 @@
+"""Specs and replay buffers."""
+
+from canter.core.specs import (
+    Binary,
+    Bounded,
+    Categorical,
+    Composite,
+    MultiCategorical,
+    OneHot,
+    TensorSpec,
+    Unbounded,
+)
+from canter.data.buffers import PrioritizedReplayBuffer, ReplayBuffer
+from canter.data.multi_step import MultiStep
+from canter.data.samplers.prioritized import PrioritizedSampler
+from canter.data.samplers.slices import PrioritizedSliceSampler, SliceSampler
+from canter.data.samplers.uniform import RandomSampler, SamplerWithoutReplacement
+from canter.data.storages.columns import LazyMemmapStorage, LazyTensorStorage
+from canter.data.storages.lists import CompressedListStorage, ListStorage
+from canter.data.tensordict_buffers import TensorDictPrioritizedReplayBuffer, TensorDictReplayBuffer
+from canter.data.writers import RoundRobinWriter, TensorDictRoundRobinWriter
+
+__all__ = [
+    "Binary",
+    "Bounded",
+    "Categorical",
+    "Composite",
+    "CompressedListStorage",
+    "LazyMemmapStorage",
+    "LazyTensorStorage",
+    "ListStorage",
+    "MultiCategorical",
+    "MultiStep",
+    "OneHot",
+    "PrioritizedReplayBuffer",
+    "PrioritizedSampler",
+    "PrioritizedSliceSampler",
+    "RandomSampler",
+    "ReplayBuffer",
+    "RoundRobinWriter",
+    "SamplerWithoutReplacement",
+    "SliceSampler",
+    "TensorDictPrioritizedReplayBuffer",
+    "TensorDictReplayBuffer",
+    "TensorDictRoundRobinWriter",
+    "TensorSpec",
+    "Unbounded",
+]

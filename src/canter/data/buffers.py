@@ -1,0 +1,280 @@
+"""Replay buffers for tensors, containers of tensors and other objects."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import torch
+
+from canter.core.errors import UsageError
+from canter.core.record import Record, to_tensor
+from canter.data import objects
+from canter.data.arrays import positive_count, to_numpy
+from canter.data.batch import Batch, Structure, join
+from canter.data.flat_buffer import FlatBuffer
+from canter.data.intake import batches_of_item, batches_of_rows, is_sequence_of_items, tensors_in
+from canter.data.multi_step import MultiStep
+from canter.data.pipeline import Pipeline
+from canter.data.prefetch import Prefetcher
+from canter.data.samplers.base import Draw, Sampler
+from canter.data.samplers.prioritized import PrioritizedSampler
+from canter.data.samplers.slices import SliceSampler, slice_flags
+from canter.data.samplers.uniform import RandomSampler
+from canter.data.storages.base import Storage
+from canter.data.storages.lists import ListStorage
+from canter.data.writers import RoundRobinWriter
+
+_DEFAULT_SIZE = 1000
+
+
+class _Sample(NamedTuple):
+    data: Any
+    rows: np.ndarray
+    extras: Record  # Importance weights and the flags of slices.
+    ends_pass: bool
+
+
+class ReplayBuffer(FlatBuffer):
+    """Keeps items in `storage` and draws batches of them with `sampler`. It is safe to share among threads.
+
+    The defaults are a `ListStorage` of 1,000 items and a `RandomSampler`. `transform` is applied to what is
+    read, and its `inv` to what is written. `prefetch` batches of `batch_size` are made ahead in a thread.
+    `generator` is a torch generator or a seed. `multi_step` gives sampled steps their n-step returns.
+    """
+
+    def __init__(
+        self,
+        *,
+        storage: Storage | None = None,
+        sampler: Sampler | None = None,
+        writer: RoundRobinWriter | None = None,
+        batch_size: int | None = None,
+        transform: Callable[[Any], Any] | None = None,
+        prefetch: int | None = None,
+        generator: torch.Generator | int | None = None,
+        multi_step: MultiStep | None = None,
+    ) -> None:
+        self.batch_size = None if batch_size is None else positive_count(batch_size, "batch_size")
+        if prefetch and batch_size is None:
+            raise UsageError("To prefetch, the buffer must know its batch_size.")
+        self._prefetcher = Prefetcher(positive_count(prefetch, "prefetch")) if prefetch else None
+        self._pipeline = Pipeline()
+        if transform is not None:
+            self._pipeline.append(transform, invert=False)
+        storage = ListStorage(_DEFAULT_SIZE) if storage is None else storage
+        super().__init__(
+            storage, sampler or RandomSampler(), writer or RoundRobinWriter(), generator, multi_step
+        )
+
+    @torch.compiler.disable
+    def add(self, data: Any) -> Any:
+        """Write one item and return its index. With two dimensions, write one step of each env."""
+        if self._pipeline.steps:
+            data = self._pipeline.write(data)
+        rows = self._store(batches_of_item(data, self.storage))
+        return int(rows[0]) if self.storage.ndim == 1 else self._index(rows)
+
+    @torch.compiler.disable
+    def extend(self, data: Any) -> torch.Tensor:
+        """Write a list of items, or the rows of a tensor or container of tensors. Returns their indices.
+
+        With two dimensions the data is [envs, time], or a [time] TensorDict of one env.
+        """
+        return self._index(self._store(self._batches(data)))
+
+    @torch.compiler.disable
+    def sample(self, batch_size: int | None = None, return_info: bool = False) -> Any:
+        """A new batch. With `return_info`, also a dict with its "index" and any "priority_weight"."""
+        sample = self._next_sample(batch_size)
+        if not return_info:
+            return sample.data
+        info = {key: to_tensor(array) for key, array in sample.extras.items()}
+        index = self._index(sample.rows, sampled=True)
+        return sample.data, info | {"index": index if index.ndim == 1 else index.unbind(1)}
+
+    def __iter__(self) -> Iterator[Any]:
+        """Batches of `batch_size`: to the end of the pass without replacement, and else for ever."""
+        while True:
+            sample = self._next_sample(None)
+            yield sample.data
+            if sample.ends_pass:
+                return
+
+    @torch.compiler.disable
+    def __getitem__(self, index: Any) -> Any:
+        """A copy of the rows at `index`, by their place in the storage: [rows], or [envs, time]."""
+        if isinstance(index, str) or (isinstance(index, tuple) and index and isinstance(index[0], str)):
+            return self[:][index]
+        with self._exclusive():
+            picked = self.storage.select(index)
+            rows = picked.reshape(-1)
+            form = self.storage.structure_of(rows)
+            content = self.storage.items(rows) if form is None else self.storage.gather(rows)
+        return self._pipeline.read(self._assemble(content, form, Draw(rows), picked.shape, False)[0])
+
+    @torch.compiler.disable
+    def __setitem__(self, index: Any, data: Any) -> None:
+        """Replace rows that are stored. Their priorities stay."""
+        if self.storage.ndim != 1 or isinstance(self.sampler, SliceSampler):
+            raise UsageError("Rows that are kept in order of time (slices, ndim=2) cannot be assigned to.")
+        with self._exclusive():
+            rows = self.storage.select(index)
+            batches = (
+                self._batches(data)
+                if rows.ndim
+                else batches_of_item(self._pipeline.write(data), self.storage)
+            )
+            if (count := sum(batch.size for batch in batches)) != rows.size:
+                raise UsageError(f"The index picks {rows.size} rows, but the data has {count}.")
+            prepared = [
+                (batch.size, self.storage.prepare(self._admit(batch)[0])) for batch in batches if batch.size
+            ]
+            rows = rows.reshape(-1)
+            for size, content in prepared:
+                self.storage.replace(rows[:size], content)
+                rows = rows[size:]
+
+    @torch.compiler.disable
+    def update_priority(self, index: Any, priority: Any) -> None:
+        """Set the priorities of the rows at `index`, as `extend` or `sample` gave it: one for each, or for all."""
+        rows, priorities = self._rows(index), to_numpy(priority)
+        self.update_priority_flat(
+            rows, np.full(len(rows), priorities.item()) if priorities.size == 1 else priorities
+        )
+
+    def append_transform(self, transform: Callable[[Any], Any], *, invert: bool = False) -> Self:
+        """Apply `transform` after the others on reading. With `invert`, apply it on writing instead."""
+        with self._paused():
+            self._pipeline.append(transform, invert)
+            if self._prefetcher is not None:
+                read, last = self._pipeline.read, len(self._pipeline.steps) - 1
+                self._prefetcher.replace(
+                    [s._replace(data=read(s.data, last)) for s in self._prefetcher.ready()]
+                )
+        return self
+
+    def _batches(self, data: Any) -> list[Batch]:
+        if self._pipeline.steps:
+            write = self._pipeline.write
+            data = [write(item) for item in data] if is_sequence_of_items(data) else write(data)
+        return batches_of_rows(data, self.storage)
+
+    def _admit(self, batch: Batch) -> tuple[Batch, np.ndarray | None]:
+        """What to store of `batch`, and the priorities that it brings."""
+        return batch, None
+
+    def _store(self, batches: list[Batch]) -> np.ndarray:
+        admitted = [self._admit(batch) for batch in batches]
+        before = self._write([batch for batch, _ in admitted], [priorities for _, priorities in admitted])
+        return self.storage.rows_from(before, sum(batch.size for batch in batches))
+
+    def _index(self, rows: np.ndarray, sampled: bool = False) -> torch.Tensor:
+        """Rows as TorchRL names them: [n], or [n, 2] of time and env; [n, 1] for sampled slices."""
+        if self.storage.ndim == 2:
+            return torch.from_numpy(np.stack(np.divmod(rows, self.storage.lanes), -1))
+        return torch.from_numpy(rows[:, None] if sampled and isinstance(self.sampler, SliceSampler) else rows)
+
+    def _rows(self, index: Any) -> np.ndarray:
+        """The inverse of `_index`."""
+        pairs = self.storage.ndim == 2
+        if isinstance(index, tuple) and len(index) == self.storage.ndim:
+            index = np.stack([to_numpy(part) for part in index], -1)
+        index = to_numpy(index)
+        if (index.size and index.dtype.kind not in "iu") or (pairs and index.shape[-1:] != (2,)):
+            raise IndexError(
+                f"An index is made of {'(time, env) pairs of ' * pairs}integers, as sample gives it."
+            )
+        if pairs and ((index < 0).any() or (index[..., 1] >= self.storage.lanes).any()):
+            raise IndexError(f"An index is out of range: the buffer holds {self.storage.lanes} envs.")
+        rows = index[..., 0] * self.storage.lanes + index[..., 1] if pairs else index
+        return np.ascontiguousarray(rows, np.int64).reshape(-1)
+
+    @torch.compiler.disable
+    def _next_sample(self, batch_size: int | None) -> _Sample:
+        size = self.batch_size if batch_size is None else batch_size
+        if size is None:
+            raise UsageError("Give a batch_size, to the buffer or to sample.")
+        if self._prefetcher is None or size != self.batch_size:
+            return self._make_sample(size, self._exclusive())
+        lock = self.storage.lock.held
+        return self._prefetcher.take(
+            lambda: self._make_sample(size, lock),
+            lambda: None if self.sampler.ran_out else self._make_sample(size, lock),
+        )
+
+    def _make_sample(self, batch_size: int, lock: contextlib.AbstractContextManager[Any]) -> _Sample:
+        with lock:
+            draw = self._draw(batch_size)
+            form = self.storage.structure_of(draw.rows)
+            mixed = form is None and self.multi_step is None
+            content = self.storage.items(draw.rows) if mixed else self._gather(draw.rows)
+            ends_pass = self.sampler.ran_out
+        data, extras = self._assemble(content, form, draw, draw.rows.shape, True)
+        return _Sample(
+            self._pipeline.read(data) if self._pipeline.steps else data, draw.rows, extras, ends_pass
+        )
+
+    def _assemble(
+        self, content: Any, form: tuple[Structure, torch.device] | None, draw: Draw, shape: Any, sampled: bool
+    ) -> tuple[Any, Record]:
+        """The data for the user, from a record or from a list of unlike items, and the sampler's extras."""
+        extras: Record = {} if draw.weights is None else {"priority_weight": draw.weights}
+        if form is None:
+            content = objects.stack(content) if shape else content[0]
+        if draw.slice_ends is not None:
+            stored = content if form is not None else tensors_in(content)
+            extras |= slice_flags(stored, draw.slice_ends)
+        content = self._labelled(content, form, draw.rows, extras, sampled)
+        if form is None:
+            return content, extras
+        if len(shape) != 1:
+            content = {key: array.reshape((*shape, *array.shape[1:])) for key, array in content.items()}
+        return join(content, form[0], shape, form[1]), extras
+
+    def _labelled(self, content: Any, form: Any, rows: np.ndarray, extras: Record, sampled: bool) -> Any:
+        return content
+
+    def _exclusive(self) -> contextlib.AbstractContextManager[Any]:
+        if self._prefetcher is not None:
+            self._prefetcher.settle()
+        return self.storage.lock.held
+
+    @contextlib.contextmanager
+    def _paused(self) -> Iterator[None]:
+        with self._prefetcher.paused() if self._prefetcher else contextlib.nullcontext(), self._exclusive():
+            yield
+
+    def _clear(self) -> None:
+        super()._clear()
+        if self._prefetcher is not None:
+            self._prefetcher.replace([])
+
+    def _state(self) -> dict[str, Any]:
+        ready = [] if self._prefetcher is None else self._prefetcher.ready()
+        prefetched = [objects.encode(tuple(sample)) for sample in ready]
+        return super()._state() | {"transforms": self._pipeline.state(), "prefetched": prefetched}
+
+    def _restore(self, state: dict[str, Any], allow_pickle: bool) -> None:
+        ready = [_Sample(*objects.decode(node, allow_pickle)) for node in state["prefetched"]]
+        with self._pipeline.restored(state["transforms"], allow_pickle):
+            super()._restore(state, allow_pickle)
+        if self._prefetcher is not None:
+            self._prefetcher.replace(ready)
+
+
+class PrioritizedReplayBuffer(ReplayBuffer):
+    """A `ReplayBuffer` with a `PrioritizedSampler` that fits its storage."""
+
+    def __init__(
+        self,
+        *,
+        alpha: float,
+        beta: float,
+        eps: float = 1e-8,
+        storage: Storage | None = None,
+        **arguments: Any,
+    ) -> None:
+        storage = ListStorage(_DEFAULT_SIZE) if storage is None else storage
+        sampler = PrioritizedSampler(storage.max_size, alpha, beta, eps)
+        super().__init__(storage=storage, sampler=sampler, **arguments)

@@ -1,0 +1,1 @@
+"""Where a buffer keeps its rows."""

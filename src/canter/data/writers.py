@@ -1,0 +1,24 @@
+"""Where new rows go."""
+
+from canter.data.storages.base import Storage
+
+
+class RoundRobinWriter:
+    """Fills a storage from its first row, and then overwrites the oldest rows.
+
+    Its position is the storage's count of rows written, so the two can never disagree.
+    """
+
+    def spans(self, storage: Storage, count: int) -> list[tuple[int, int, int]]:
+        """For `count` new rows: (row of the storage, row of the batch, length) of each unbroken run."""
+        spans, done = [], 0
+        while done < count:
+            start = (storage.written + done) % storage.capacity
+            length = min(count - done, storage.capacity - start)
+            spans.append((start, done, length))
+            done += length
+        return spans
+
+
+class TensorDictRoundRobinWriter(RoundRobinWriter):
+    """TorchRL's name for the writer of TensorDict buffers. Here `index` is added on reading, not stored."""
