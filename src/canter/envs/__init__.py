@@ -8,6 +8,7 @@ from canter.envs.adapters.gym_env import GymEnv, GymWrapper
 from canter.envs.array_env import ArrayEnv
 from canter.envs.base import EnvBase
 from canter.envs.batched import EnvCreator, SerialEnv
+from canter.envs.check import check_env_specs
 from canter.envs.transforms import *  # noqa: F403
 
 __all__ = [
@@ -18,6 +19,7 @@ __all__ = [
     "GymEnv",
     "GymWrapper",
     "SerialEnv",
+    "check_env_specs",
     "set_exploration_type",
 ]
 __all__ += transforms.__all__

@@ -79,6 +79,11 @@ class GymWrapper(EnvBase):
     def _load_state(self, state: Mapping[str, Any]) -> bool:
         return self._simulator.load(state)
 
+    def check_casts(self) -> None:
+        """Raise if the latest observations lost more than precision in the cast to their space's dtype."""
+        for observation in self._simulator.raw_observations():
+            self._observations.check_casts(observation)
+
     def close(self) -> None:
         self._env.close()
 

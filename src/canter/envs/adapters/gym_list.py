@@ -74,6 +74,9 @@ class GymList:
             outcome["done"] = outcome["terminated"] = outcome["truncated"] = self._no_flags
         return outcome
 
+    def raw_observations(self) -> Sequence[Any]:
+        return [value for value in self._latest if value is not None]
+
     def save(self) -> dict[str, Any]:
         return {"rows": [self._save_row(row) for row in range(len(self.envs))]}
 

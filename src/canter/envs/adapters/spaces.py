@@ -60,6 +60,11 @@ class SpaceCodec:
         """New arrays from a vector env's container of batched arrays."""
         return {leaf.key: leaf.encode(_pick(batch, path)) for path, leaf in self._leaves.items()}
 
+    def check_casts(self, value: Any) -> None:
+        """Raise if `encode` would round `value` to whole numbers, or wrap it around."""
+        for path, leaf in self._leaves.items():
+            leaf.check_cast(np.asarray(_pick(value, path)))
+
     def decode(self, record: Record) -> Sequence[Any]:
         """One new value of the space for each row."""
         if leaf := self._plain:
@@ -92,6 +97,17 @@ class _Array:
     def decode(self, array: Any) -> Sequence[Any]:
         native = self._checked(array).astype(self._native_dtype)
         return native if self._native_shape else [row.reshape(()) for row in native]
+
+    def check_cast(self, value: np.ndarray) -> None:
+        if self._native_dtype.kind == "f":
+            return
+        with np.errstate(invalid="ignore"):
+            changed = np.argwhere(value.astype(self._native_dtype) != value)
+        if len(changed):
+            raise EnvOutputError(
+                f"{self.key!r} holds {value[tuple(changed[0])]} at index {changed[0].tolist()}, "
+                f"which the dtype of its space, {self._native_dtype}, cannot hold."
+            )
 
     def _stack(self, values: Any) -> np.ndarray:
         try:

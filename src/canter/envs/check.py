@@ -1,0 +1,166 @@
+"""Runs an env for a while, and holds all that it gives to its specs."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDictBase
+
+from canter.core import arrays
+from canter.core.errors import EnvOutputError, UsageError
+from canter.core.record import FLAGS, Key, Record, key_parts, sibling_key, to_tensor
+from canter.core.specs import TensorSpec
+from canter.envs.adapters.gym_env import GymWrapper
+from canter.envs.base import EnvBase
+from canter.envs.batched import SerialEnv
+from canter.envs.transforms.env import TransformedEnv
+
+
+class SpecError(EnvOutputError, AssertionError):
+    """An env broke its specs."""
+
+
+@torch.no_grad()
+def check_env_specs(
+    env: EnvBase,
+    *,
+    check_dtype: bool = True,
+    seed: int | None = None,
+    tensordict: TensorDictBase | None = None,
+    steps: int = 100,
+) -> None:
+    """Take `steps` random steps, resetting rows that end, and raise a `SpecError` at the first fault.
+
+    The message names the key, the index, the value and the spec. `tensordict` is passed to the first reset.
+    """
+    if not isinstance(env, EnvBase):
+        raise TypeError(f"Expected a canter env, not {type(env).__name__}: wrap it in GymWrapper.")
+    if steps < 1:
+        raise UsageError(f"steps must be at least 1: got {steps}.")
+    if seed is not None:
+        env.set_seed(seed)
+    policy, checker = env.random_policy(), _Checker(env, check_dtype)
+    state = {} if tensordict is None else env.unpack(tensordict)
+    moment = "At the first reset"
+    try:
+        with _watching_flags(env):
+            state |= env.reset_rows(np.ones(env.num_rows, bool), dict(state))
+            checker.check_start(state, set(state) if tensordict is not None else set())
+            for step in range(1, steps + 1):
+                moment = f"At step {step}"
+                state.update(policy(state))
+                outcome = env.step_rows(state)
+                checker.check_outcome(outcome, set(state))
+                state.update({key: array for key, array in outcome.items() if key not in env.reward_keys})
+                if arrays.any_true(state["done"]):
+                    moment, known = f"At the reset after step {step}", set(state)
+                    env.restart_ended(state)
+                    checker.check_start(state, known)
+    except EnvOutputError as error:
+        raise SpecError(f"{moment}: {error}") from error
+
+
+class _Checker:
+    def __init__(self, env: EnvBase, check_dtype: bool) -> None:
+        self._env, self._check_dtype = env, check_dtype
+        self._start_specs = env.observation_spec.leaves() | env.done_spec.leaves()
+        self._gym_envs = [inner for inner in _innermost(env) if isinstance(inner, GymWrapper)]
+
+    def check_start(self, record: Record, known: set[Key]) -> None:
+        self._check(record, self._start_specs, known)
+        done = self._batched(record["done"])
+        if done.any():
+            raise EnvOutputError(f"'done' is true at index {_first(done)}, but the episode has just begun.")
+
+    def check_outcome(self, record: Record, known: set[Key]) -> None:
+        self._check(record, self._start_specs | self._env.full_reward_spec.leaves(), known)
+        _check_flags({key: self._batched(record[key]) for key in self._env.done_keys})
+
+    def _check(self, record: Record, specs: dict[Key, TensorSpec], known: set[Key]) -> None:
+        for inner in self._gym_envs if self._check_dtype else ():
+            inner.check_casts()
+        state_specs = self._env.state_spec.leaves()
+        for key, spec in (specs | {key: spec for key, spec in state_specs.items() if key in record}).items():
+            if key not in record:
+                raise EnvOutputError(f"The env gave no {key!r}, which its specs list, only {list(record)}.")
+            if fault := self._fault(self._batched(record[key]).to(spec.device), spec):
+                raise EnvOutputError(f"{key!r} {fault}. Its spec is {spec}.")
+        for key in record:
+            if key not in specs and key not in state_specs and key not in known:
+                raise EnvOutputError(
+                    f"The env gave {key!r}, which no spec lists. Add it to observation_spec."
+                )
+
+    def _fault(self, value: torch.Tensor, spec: TensorSpec) -> str | None:
+        if value.shape != spec.shape:
+            return f"has shape {list(value.shape)}, not {list(spec.shape)}"
+        if not (finite := value.isfinite()).all():
+            index = _first(~finite)
+            return f"holds {value[tuple(index)].item()} at index {index}"
+        return spec.violation(value if self._check_dtype else value.to(spec.dtype))
+
+    def _batched(self, array: Any) -> torch.Tensor:
+        return to_tensor(arrays.copy(array)).reshape((*self._env.batch_size, *array.shape[1:]))
+
+
+def _check_flags(flags: dict[Key, torch.Tensor]) -> None:
+    """Wherever there is a `done`, it must be `terminated or truncated`, as far as those are given."""
+    for key in [key for key in flags if key_parts(key)[-1] == "done"]:
+        group = {name: flags[full] != 0 for name in FLAGS if (full := sibling_key(key, name)) in flags}
+        done, *reasons = (flag.reshape(group["done"].shape) for flag in group.values())
+        explained = torch.stack([torch.zeros_like(done), *reasons]).any(0)
+        wrong = explained != done if len(reasons) == 2 else explained & ~done
+        if wrong.any():
+            index = _first(wrong)
+            found = ", ".join(
+                f"{name}={flag[tuple(index)].item()}"
+                for name, flag in zip(group, (done, *reasons), strict=True)
+            )
+            raise EnvOutputError(f"{key!r} must be terminated or truncated, but index {index} has {found}.")
+
+
+@contextlib.contextmanager
+def _watching_flags(env: EnvBase) -> Iterator[None]:
+    """Check the flags as each `_step` gives them, since they are made to agree right afterwards."""
+
+    def watch(inner: EnvBase) -> None:
+        step = inner._step
+
+        def checked_step(tensordict: TensorDictBase) -> TensorDictBase:
+            handed_in = {key: tensordict.get(key, None) for key in inner.done_keys}
+            result = step(tensordict)
+            if isinstance(result, TensorDictBase):
+                given = {key: result.get("next", result).get(key, None) for key in inner.done_keys}
+                fresh = {
+                    key: flag
+                    for key, flag in given.items()
+                    if flag is not None and flag is not handed_in[key]
+                    if flag.numel() == inner.done_spec[key].shape.numel()
+                }
+                _check_flags(fresh)
+            return result
+
+        vars(inner)["_step"] = checked_step
+
+    watched = [inner for inner in _innermost(env) if "_step" not in vars(inner)]
+    for inner in watched:
+        watch(inner)
+    try:
+        yield
+    finally:
+        for inner in watched:
+            del vars(inner)["_step"]
+
+
+def _innermost(env: EnvBase) -> list[EnvBase]:
+    if isinstance(env, TransformedEnv):
+        return _innermost(env.base_env)
+    if isinstance(env, SerialEnv):
+        return [inner for member in env._stepped_envs() for inner in _innermost(member)]
+    return [env]
+
+
+def _first(mask: torch.Tensor) -> list[int]:
+    return mask.nonzero()[0].tolist()
