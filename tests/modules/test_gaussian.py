@@ -161,3 +161,18 @@ def test_reads_nothing_back_from_the_device(family):
 def test_mistakes_are_named(build, message):
     with pytest.raises(UsageError, match=message):
         build()
+
+
+@pytest.mark.slow
+def test_compiled_scores_and_gradients_equal_eager_ones_at_saturation():
+    def score(loc, scale):
+        distribution = TanhNormal(loc, scale, low=0, high=3)
+        return distribution.log_prob(distribution.rsample())
+
+    inputs = torch.linspace(-200, 200, 81).view(-1, 1).requires_grad_(), torch.ones(1, requires_grad=True)
+    results = []
+    for function in score, torch.compile(score, fullgraph=True, options={"fallback_random": True}):
+        torch.manual_seed(1)
+        value = function(*inputs)
+        results.append((value, torch.autograd.grad(value.sum(), inputs)))
+    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)

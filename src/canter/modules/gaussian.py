@@ -29,14 +29,13 @@ class _Gaussian(Distribution):
             )
         if loc_limit is not None:
             loc = (loc / loc_limit).tanh() * loc_limit
-        if not isinstance(scale, Tensor):
-            scale = torch.full_like(loc, scale)
-        elif scale.shape != loc.shape:
-            loc, scale = torch.broadcast_tensors(loc, scale)
+        spread = scale if isinstance(scale, Tensor) else torch.full_like(loc, scale)
+        if spread.shape != loc.shape:
+            loc, spread = torch.broadcast_tensors(loc, spread)
         if not 0 <= event_dims <= loc.ndim:
             raise UsageError(f"An event cannot span {event_dims} dimensions of shape {tuple(loc.shape)}.")
         self.loc: Tensor = loc
-        self.scale: Tensor = scale
+        self.scale: Tensor = spread
         self.event_dims = event_dims
 
     @property

@@ -104,7 +104,7 @@ class _Recurrent(TensorDictModuleBase):
         from canter.envs.transforms import TensorDictPrimer
 
         layers = self._layers
-        weight = layers.weight_hh_l0
+        weight = next(layers.parameters())
         for key, written in zip(self._state_keys, self._output_keys[1:], strict=True):
             if written != next_key(key):
                 raise UsageError(f"An env carries {key!r} on from {next_key(key)!r}, not from {written!r}.")
