@@ -1,0 +1,5 @@
+"""Collectors, which iterate over batches of steps."""
+
+from canter.collectors.single import Collector
+
+__all__ = ["Collector"]

@@ -1,7 +1,7 @@
 """Endless collection on flat records: what `algorithms/` calls and the public collectors wrap."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -23,12 +23,18 @@ class FlatCollector:
         self.env = env
         self.state: Record = {}  # The start of the next step; empty before the first reset.
 
-    def collect(self, policy: FlatPolicy, steps: int, allocate: Allocate | None = None) -> Record:
+    def collect(
+        self,
+        policy: FlatPolicy,
+        steps: int,
+        allocate: Allocate | None = None,
+        callback: Callable[[Record], object] | None = None,
+    ) -> Record:
         """New arrays of shape `[rows, steps, ...]`."""
         if not self.state:
             self.state = self.env.reset_rows(np.ones(self.env.num_rows, bool), {})
         try:
-            return run_steps(self.env, policy, self.state, steps, allocate=allocate)
+            return run_steps(self.env, policy, self.state, steps, allocate=allocate, callback=callback)
         except BaseException:
             self.restart()  # The env may have moved on without us.
             raise

@@ -1,0 +1,59 @@
+"""The collector that runs in the caller's process."""
+
+import copy
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from canter.collectors.base import BaseCollector
+from canter.collectors.rollouts import Rollouts
+from canter.collectors.weights import load_weights, modes_of, require_initialised, set_modes
+from canter.core.record import Record
+from canter.envs.base import EnvBase
+from canter.envs.batched import MakeEnv
+
+
+class Collector(BaseCollector):
+    """Collects from an env, or from the one that `create_env_fn(**create_env_kwargs)` makes.
+
+    Batches are `[*env.batch_size, time]`. The other arguments are those of `BaseCollector`.
+    """
+
+    def __init__(
+        self,
+        create_env_fn: EnvBase | MakeEnv,
+        policy: Callable[..., Any] | None = None,
+        *,
+        frames_per_batch: int,
+        create_env_kwargs: Mapping[str, Any] | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(policy, frames_per_batch=frames_per_batch, **options)
+        acting = self._policy_factory() if policy is not None and self._policy_factory else self.policy
+        self._rollouts = Rollouts(create_env_fn, create_env_kwargs, acting, **self._rollout_options)
+        if self._rollouts.policy is not self.policy:
+            require_initialised(self.policy)
+        self.env = self._rollouts.env
+        self._fit_batch(self._rollouts.form)
+
+    def _collect(self) -> tuple[Record, int]:
+        rollouts = self._rollouts
+        if self._given_weights and rollouts.policy is self.policy:
+            rollouts.policy = copy.deepcopy(self.policy)
+        if rollouts.policy is not self.policy:
+            load_weights(rollouts.policy, self._published_weights())
+            set_modes(rollouts.policy, modes_of(self.policy))
+        if not rollouts.flat.state:
+            self._ids.restart()
+        return rollouts.collect(self._steps, self.frames < self.init_random_frames), 0
+
+    def _set_seed(self, seed: int, static_seed: bool) -> int:
+        return self._rollouts.set_seed(seed, static_seed)
+
+    def _save_sources(self) -> Any:
+        return self._rollouts.state_dict()
+
+    def _load_sources(self, state: Any) -> None:
+        self._rollouts.load_state_dict(state)
+
+    def _close(self, timeout: float | None) -> None:
+        self.env.close()
