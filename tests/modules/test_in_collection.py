@@ -10,6 +10,7 @@ from torch import nn
 
 from canter.collectors import Collector
 from canter.core.specs import Categorical, Composite, Unbounded
+from canter.data import LazyTensorStorage, SliceSampler, TensorDictReplayBuffer
 from canter.envs import EnvBase, GymEnv, InitTracker, SerialEnv
 from canter.modules import (
     MLP,
@@ -100,6 +101,31 @@ def test_an_estimator_bootstraps_with_the_episodes_own_memory(family, mode, shif
             torch.testing.assert_close(episode["next", "state_value"], values[1:], **CLOSE)
 
 
+@both
+@pytest.mark.parametrize("length", [1, 3])
+def test_replayed_slices_start_from_their_stored_state(family, length):
+    agent = cartpole_agent(family)
+    buffer = TensorDictReplayBuffer(storage=LazyTensorStorage(100), sampler=SliceSampler(slice_len=length))
+    buffer.extend(collect(GymEnv("CartPole-v1", max_episode_steps=6), agent, 30, 1)[0])
+    sample = buffer.sample(8 * length)
+    for slices in sample, sample.reshape(8, length):
+        with set_recurrent_mode():
+            torch.testing.assert_close(agent(slices.clone())["features"], slices["features"], **CLOSE)
+
+
+@both
+def test_a_critic_that_never_acted_remembers_within_the_batch(family):
+    memory = family(4, 1, in_key="observation", out_key="state_value")
+    env = short_episodes("CartPole-v1").append_transform(InitTracker())
+    batch = GAE(gamma=0.9, lmbda=0.9, value_network=memory)(collect(env, None)[0])
+    episode = batch[1, :5]
+    values = next(memory.children())(torch.cat([episode["observation"][:1], episode["next", "observation"]]))[
+        0
+    ]
+    torch.testing.assert_close(episode["state_value"], values[:-1], **CLOSE)
+    torch.testing.assert_close(episode["next", "state_value"], values[1:], **CLOSE)
+
+
 def test_a_primer_added_by_hand_gives_the_same_rollout():
     policy = cartpole_agent(LSTMModule).get_policy_operator()
     primed = short_episodes("CartPole-v1").append_transform(InitTracker())
@@ -146,12 +172,11 @@ def test_ppo_recalls_a_cue_only_with_memory(family):
     optimiser = torch.optim.Adam(loss.parameters(), lr=0.02)
     with Collector(Recall(64), actor, frames_per_batch=64 * 6, total_frames=64 * 6 * 25) as collector:
         for batch in collector:
-            with set_recurrent_mode():
-                estimator(batch)
-                for _ in range(2):
-                    optimiser.zero_grad()
-                    sum(value for key, value in loss(batch).items() if key.startswith("loss")).backward()
-                    optimiser.step()
+            estimator(batch)
+            for _ in range(2):
+                optimiser.zero_grad()
+                sum(value for key, value in loss(batch).items() if key.startswith("loss")).backward()
+                optimiser.step()
     score = Recall(500).rollout(4, actor)["next", "reward"].sum(1).mean()
     assert score < 0.6 if family is None else score > 0.95
 

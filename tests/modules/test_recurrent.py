@@ -99,7 +99,10 @@ def test_steps_equal_sequences(family, batch):
     for time in range(1, 6):
         steps.append(module(data[..., time].clone().update(steps[-1]["next"])))
     stepped = torch.stack(steps, -1)
-    torch.testing.assert_close(in_sequence(module, data), [stepped[key] for key in module.out_keys], **CLOSE)
+    stepped["next", "done"] = data["is_init"].roll(-1, -2)
+    for given_steps in data, stepped:
+        expected = [stepped[key] for key in module.out_keys]
+        torch.testing.assert_close(in_sequence(module, given_steps.clone()), expected, **CLOSE)
 
 
 @both
@@ -108,11 +111,11 @@ def test_equals_torchrl(family):
     ours.load_state_dict(theirs.state_dict())
     assert (ours.in_keys, ours.out_keys) == (theirs.in_keys, theirs.out_keys)
     data = sequences(ours, 4, 6).detach()
+    for key in state_keys(ours):
+        data[key][data["is_init"][..., 0]] = 0
     for batch in data, data[0, 0], data.exclude(*state_keys(ours)):
         assert_same_batch(ours(batch.clone()), theirs(batch.clone()))
 
-    for key in state_keys(ours):
-        data[key][data["is_init"][..., 0]] = 0
     with torchrl().set_recurrent_mode(True):
         expected = theirs(data.clone())
     features, *states = in_sequence(ours, data)

@@ -120,12 +120,21 @@ class _Recurrent(TensorDictModuleBase):
                 f"but it {'is missing' if x is None else f'has shape {tuple(x.shape)}'}."
             )
         is_init = flag_like(is_init, x.shape[:-1])
-        stored = [self._stored_state(tensordict, key, x, is_init) for key in self._state_keys]
         time = tensordict.ndim - 1
-        if self.recurrent_mode and time >= 0 and x.shape[time] > 1:
-            outputs = self._sequence(x, stored, self._restarts(tensordict, is_init), time)
+        is_sequence = self.recurrent_mode and time >= 0
+        restart = is_init
+        if is_sequence and (follows_done := self._follows_done(tensordict, is_init.shape)) is not None:
+            restart, is_init = is_init | follows_done, is_init & ~follows_done
+        stored = [self._stored_state(tensordict, key, x, is_init) for key in self._state_keys]
+        if is_sequence and x.shape[time] > 1:
+            outputs = self._sequence(x, stored, restart, time)
         else:
             outputs = self._step(x, stored)
+        if not is_sequence:
+            # A loop without a primer leaves the last episode's state here, which a sequence would take up.
+            for key, state in zip(self._state_keys, stored, strict=True):
+                if tensordict.get(key, None) is not None:
+                    tensordict.set(key, state)
         for key, value in zip(self._output_keys, outputs, strict=True):
             tensordict.set(key, value)
         return tensordict
@@ -142,17 +151,18 @@ class _Recurrent(TensorDictModuleBase):
             )
         return torch.where(is_init.view(*is_init.shape, 1, 1), 0.0, state.to(x.dtype))
 
-    def _restarts(self, data: TensorDictBase, is_init: Tensor) -> Tensor:
-        """The steps that do not continue the step before them.
+    def _follows_done(self, data: TensorDictBase, shape: torch.Size) -> Tensor | None:
+        """The steps of a sequence that go on from their stored state, whatever `is_init` says.
 
-        A step's "next" part has no `is_init` that is true, and nor has a slice from the middle of an
-        episode. There, only the `done` of the step before shows the break.
+        That state is zero where an episode starts. It is not in a step's "next" part, whose `is_init` is
+        never true, nor where a slice starts in mid-episode, which samplers mark with `is_init`. Slices
+        end in a `done`, so the first step counts as following the last.
         """
         for key in self._done_keys:
             done = data.get(key, None)
             if done is not None:
-                return is_init | flag_like(done, is_init.shape).roll(1, data.ndim - 1)
-        return is_init
+                return flag_like(done, shape).roll(1, data.ndim - 1)
+        return None
 
     def _step(self, x: Tensor, stored: list[Tensor]) -> list[Tensor]:
         shape, width = stored[0].shape, stored[0].shape[-1]
