@@ -4,15 +4,18 @@ from tensordict.nn import InteractionType as ExplorationType
 from tensordict.nn import set_interaction_type as set_exploration_type
 
 from canter.envs import transforms
+from canter.envs.adapters.dm_control import DMControlEnv
 from canter.envs.adapters.gym_env import GymEnv, GymWrapper
 from canter.envs.array_env import ArrayEnv
 from canter.envs.base import EnvBase
 from canter.envs.batched import EnvCreator, SerialEnv
 from canter.envs.check import check_env_specs
+from canter.envs.mdp import step_mdp
 from canter.envs.transforms import *  # noqa: F403
 
 __all__ = [
     "ArrayEnv",
+    "DMControlEnv",
     "EnvBase",
     "EnvCreator",
     "ExplorationType",
@@ -21,5 +24,6 @@ __all__ = [
     "SerialEnv",
     "check_env_specs",
     "set_exploration_type",
+    "step_mdp",
 ]
 __all__ += transforms.__all__

@@ -1,0 +1,1 @@
+"""Adapters from the conventions of other packages to that of `EnvBase`."""

@@ -1,24 +1,31 @@
 """Gymnasium's envs as canter envs."""
 
 import copy
+import importlib.util
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import gymnasium
 import numpy as np
+from gymnasium.vector import SyncVectorEnv, VectorEnv
 
+from canter.core import arrays
 from canter.core.errors import MissingExtraError, UsageError, import_extra, suggest
 from canter.core.record import FLAGS, Record
+from canter.core.specs import Unbounded
 from canter.core.specs.base import Device
 from canter.envs.adapters.gym_list import GymList
+from canter.envs.adapters.gym_vector import GymVector
 from canter.envs.adapters.spaces import SpaceCodec, is_rgb
+from canter.envs.adapters.vector_kinds import USE_SYNC, layers
 from canter.envs.base import EnvBase
 
 _EXTRA_OF_PACKAGE = {"box2d": "box2d", "mujoco": "mujoco", "ale_py": "atari"}
+_JOINED_METHODS = ("reset_rows", "step_rows", "_save_state", "_load_state")
 
 
 class GymWrapper(EnvBase):
-    """A Gymnasium env. Attributes that the wrapper lacks are looked up on the env.
+    """A Gymnasium env or vector env. Attributes that the wrapper lacks are looked up on the env.
 
     Args:
         categorical_action_encoding: give discrete actions and observations as indices, not one-hot.
@@ -26,9 +33,11 @@ class GymWrapper(EnvBase):
         frame_skip: repeat each action this often, and sum the rewards.
     """
 
+    _reward_dtype: Any = np.float32
+
     def __init__(
         self,
-        env: gymnasium.Env,
+        env: gymnasium.Env | VectorEnv,
         categorical_action_encoding: bool = False,
         *,
         from_pixels: bool = False,
@@ -36,32 +45,54 @@ class GymWrapper(EnvBase):
         frame_skip: int = 1,
         device: Device = None,
     ) -> None:
-        if not isinstance(env, gymnasium.Env):
+        if not isinstance(env, gymnasium.Env | VectorEnv):
             raise TypeError(f"Expected a Gymnasium env, not {env!r}. To make one by its id, use GymEnv.")
-        super().__init__(device=device)
+        batch = (env.num_envs,) if isinstance(env, VectorEnv) else ()
+        super().__init__(device=device, batch_size=batch)
         self.array_device = None
-        if frame_skip != 1:
-            env = _FrameSkip(env, frame_skip)
-        if from_pixels and not is_rgb(env.observation_space):
-            env = _with_pixels(env, pixels_only)
-        self._env = env
-        self._observations = SpaceCodec(env.observation_space, "observation", categorical_action_encoding)
-        self._actions = SpaceCodec(env.action_space, "action", categorical_action_encoding)
+        given: Any = env
+        # A plain sync vector env is a list of envs, which we step faster ourselves and can restore.
+        singles = given.envs if type(env) is SyncVectorEnv else [] if batch else [env]
+        singles = [_prepared(single, frame_skip, from_pixels, pixels_only) for single in singles]
+        if singles:
+            observed, acted = singles[0].observation_space, singles[0].action_space
+        else:
+            observed, acted = given.single_observation_space, given.single_action_space
+            if frame_skip != 1 or (from_pixels and not is_rgb(observed)):
+                raise UsageError(
+                    f"frame_skip and from_pixels need single envs, which {env} hides. {USE_SYNC}"
+                )
+        self._observations = SpaceCodec(observed, "observation", categorical_action_encoding)
+        self._actions = SpaceCodec(acted, "action", categorical_action_encoding)
         self._refuse_shared_keys()
-        self.observation_spec, self.action_spec = self._observations.spec, self._actions.spec
-        self._simulator = GymList([env], self._observations, self._actions)
+        self.observation_spec = self._observations.spec.expand(batch)
+        self.action_spec = self._actions.spec.expand(batch)
+        self.reward_spec = Unbounded((*batch, 1), dtype=arrays.torch_dtype(self._reward_dtype))
+        self._outermost = env if batch else singles[0]
+        self._simulator = (
+            self._list(singles) if singles else GymVector(given, self._observations, self._actions)
+        )
+
+    @property
+    def _env(self) -> Any:
+        return self._simulator.kind.env if isinstance(self._simulator, GymVector) else self._outermost
+
+    def _list(self, singles: Sequence[gymnasium.Env]) -> GymList:
+        return GymList(singles, self._observations, self._actions, self._reward_dtype)
 
     @classmethod
     def join(cls, envs: Sequence[Any]) -> EnvBase | None:
-        """One env that steps all of `envs`, if they are plain wrappers of the same spaces."""
+        """One env that steps all of `envs`, if they are plain wrappers of single envs with the same spaces."""
         first = envs[0]
         for env in envs:
-            if type(env) not in (GymWrapper, GymEnv) or not isinstance(env._simulator, GymList):
+            if not isinstance(env, GymWrapper) or env.batch_size:
+                return None
+            if any(getattr(type(env), name) is not getattr(GymWrapper, name) for name in _JOINED_METHODS):
                 return None
             if (env.observation_space, env.action_space) != (first.observation_space, first.action_space):
                 return None
         joined = copy.copy(first)
-        joined._simulator = GymList([env._env for env in envs], first._observations, first._actions)
+        joined._simulator = first._list([env._env for env in envs])
         return joined
 
     def reset_rows(self, mask: np.ndarray, given: Record, **options: Any) -> Record:
@@ -70,8 +101,8 @@ class GymWrapper(EnvBase):
     def step_rows(self, record: Record) -> Record:
         return self._simulator.step(record)
 
-    def _set_seed(self, seed: int) -> None:
-        self._simulator.seed(seed)
+    def seed_simulator(self, seed: int, static_seed: bool) -> int:
+        return self._simulator.seed(seed, static_seed)
 
     def _save_state(self) -> dict[str, Any]:
         return self._simulator.save()
@@ -97,13 +128,18 @@ class GymWrapper(EnvBase):
             taken.append(key)
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("__") or "_env" not in vars(self):
+        if name.startswith("__") or "_simulator" not in vars(self):
             raise AttributeError(name)
-        return self._env.get_wrapper_attr(name)
+        if not isinstance(self._env, VectorEnv):
+            return self._env.get_wrapper_attr(name)
+        return getattr(next((layer for layer in layers(self._env) if hasattr(layer, name)), self._env), name)
 
 
 class GymEnv(GymWrapper):
-    """The Gymnasium env with the id `env_name`. Further keywords go to `gymnasium.make`."""
+    """The Gymnasium env with the id `env_name`. Further keywords go to `gymnasium.make`.
+
+    A step of an Atari game is `frame_skip` frames whatever its id says, unless ALE's own `frameskip` is given.
+    """
 
     def __init__(
         self,
@@ -118,6 +154,8 @@ class GymEnv(GymWrapper):
     ) -> None:
         if from_pixels:
             make_kwargs.setdefault("render_mode", "rgb_array")
+        if "frameskip" not in make_kwargs and frame_skip >= 1 and is_atari_id(env_name):
+            make_kwargs["frameskip"], frame_skip = frame_skip, 1
         super().__init__(
             make_gymnasium(env_name, **make_kwargs),
             categorical_action_encoding,
@@ -131,8 +169,7 @@ class GymEnv(GymWrapper):
 
 def make_gymnasium(env_id: str, **kwargs: Any) -> gymnasium.Env:
     """`gymnasium.make`, with errors that name the nearest ids or the extra to install."""
-    if env_id.startswith("ALE/") or "NoFrameskip" in env_id:
-        import_extra("ale_py", "atari")  # Registers the ids.
+    _register_atari(env_id)
     try:
         return gymnasium.make(env_id, **{"disable_env_checker": True, **kwargs})
     except (gymnasium.error.DependencyNotInstalled, ImportError) as error:
@@ -145,6 +182,25 @@ def make_gymnasium(env_id: str, **kwargs: Any) -> gymnasium.Env:
         if env_id in gymnasium.registry:
             raise
         raise UsageError(f"There is no env {env_id!r}.{suggest(env_id, gymnasium.registry)}") from error
+
+
+def is_atari_id(env_id: str) -> bool:
+    _register_atari(env_id)
+    return "ale_py" in str(getattr(gymnasium.registry.get(env_id.removeprefix("ale_py:")), "entry_point", ""))
+
+
+def _register_atari(env_id: str) -> None:
+    """Importing ale_py registers its ids, among them old ones without a prefix, such as Pong-v4."""
+    if env_id in gymnasium.registry:
+        return
+    if "ALE/" in env_id or "NoFrameskip" in env_id or importlib.util.find_spec("ale_py"):
+        import_extra("ale_py", "atari")
+
+
+def _prepared(env: gymnasium.Env, frame_skip: int, from_pixels: bool, pixels_only: bool) -> gymnasium.Env:
+    if frame_skip != 1:
+        env = _FrameSkip(env, frame_skip)
+    return _with_pixels(env, pixels_only) if from_pixels and not is_rgb(env.observation_space) else env
 
 
 class _FrameSkip(gymnasium.Wrapper):

@@ -10,39 +10,57 @@ import numpy as np
 from canter.core import arrays, snapshot
 from canter.core.errors import EnvOutputError, UsageError
 from canter.core.record import Record
+from canter.core.seeding import checked_seed, derive_seed
+from canter.envs.adapters import episode_start
 from canter.envs.adapters.spaces import SpaceCodec
 
-# An episode is saved as its generator's state at the reset and its actions. Longer ones are not kept.
+# An episode is saved as its start and its actions. Longer ones are not kept.
 _LONGEST_REPLAY = 30_000
+_LONGEST_ATARI_REPLAY = 108_001  # ALE's own limit, in single frames.
 
 
 class GymList:
-    """The simulator behind a `GymWrapper` of one env, or of the envs of a `SerialEnv`."""
+    """The simulator behind a `GymWrapper` of one env, of a plain sync vector env, or of a `SerialEnv`'s envs."""
 
-    def __init__(self, envs: Sequence[gymnasium.Env], observations: SpaceCodec, actions: SpaceCodec) -> None:
+    def __init__(
+        self,
+        envs: Sequence[gymnasium.Env],
+        observations: SpaceCodec,
+        actions: SpaceCodec,
+        reward_dtype: Any = np.float32,
+    ) -> None:
         self.envs, self._observations, self._actions = list(envs), observations, actions
+        self._reward_dtype = reward_dtype
         self._latest: Sequence[Any] = [None] * len(envs)
         self._no_flags = np.zeros((len(envs), 1), bool)
-        self._start_states: list[Any] = [None] * len(envs)
-        self._action_logs: list[deque[Record]] = [deque(maxlen=_LONGEST_REPLAY) for _ in envs]
+        self._starts: list[dict[str, Any] | None] = [None] * len(envs)
+        longest = _LONGEST_ATARI_REPLAY if episode_start.is_atari(envs[0].unwrapped) else _LONGEST_REPLAY
+        self._action_logs: list[deque[Record]] = [deque(maxlen=longest) for _ in envs]
 
-    def seed(self, seed: int) -> None:
-        (env,) = self.envs
-        self._latest = [env.reset(seed=seed)[0]]
+    def seed(self, seed: int, static_seed: bool = False) -> int:
+        *seeds, following = row_seeds(seed, len(self.envs) + 1, static_seed)
+        for row, own in enumerate(seeds):
+            self._reset_row(row, {"seed": own})
+        return following
 
-    def reset(self, mask: np.ndarray, **options: Any) -> Record:
-        latest = list(self._latest)
+    def reset(self, mask: np.ndarray, seed: int | None = None, **arguments: Any) -> Record:
+        seeds = None if seed is None else row_seeds(seed, len(self.envs))
         for row in mask.nonzero()[0].tolist():
-            self._start_states[row] = self.envs[row].np_random.bit_generator.state
-            self._action_logs[row].clear()
-            result = self.envs[row].reset(**options)
-            if not (isinstance(result, tuple) and len(result) == 2):
-                raise EnvOutputError("A Gymnasium env's reset must return (observation, info).")
-            latest[row] = fresh = result[0]
-        self._latest = latest
-        record = self._observations.encode([fresh if value is None else value for value in latest])
+            fresh = self._reset_row(row, {**arguments, "seed": seeds[row]} if seeds else arguments)
+        record = self._observations.encode([fresh if value is None else value for value in self._latest])
         record["done"] = record["terminated"] = record["truncated"] = self._no_flags
         return record
+
+    def _reset_row(self, row: int, arguments: dict[str, Any]) -> Any:
+        self._starts[row] = {**episode_start.capture(self.envs[row]), "arguments": arguments}
+        self._action_logs[row].clear()
+        result = self.envs[row].reset(**arguments)
+        if not (isinstance(result, tuple) and len(result) == 2):
+            raise EnvOutputError("A Gymnasium env's reset must return (observation, info).")
+        if not isinstance(self._latest, list):
+            self._latest = list(self._latest)
+        self._latest[row] = result[0]
+        return result[0]
 
     def step(self, record: Record) -> Record:
         taken = {key: arrays.copy(record[key]) for key in self._actions.keys}
@@ -61,14 +79,14 @@ class GymList:
                 "A Gymnasium env's step must return (observation, reward, terminated, truncated, info)."
             ) from error
         outcome = self._observations.encode(self._latest)
-        outcome["reward"] = _column(rewards, np.float32, "reward")
+        outcome["reward"] = column(rewards, self._reward_dtype, "reward")
         try:
             ended = any(terminated) or any(truncated)
-        except ValueError:  # A flag is an array, which `_column` reports.
+        except ValueError:  # A flag is an array, which `column` reports.
             ended = True
         if ended:
-            outcome["terminated"] = _column(terminated, bool, "terminated")
-            outcome["truncated"] = _column(truncated, bool, "truncated")
+            outcome["terminated"] = column(terminated, bool, "terminated")
+            outcome["truncated"] = column(truncated, bool, "truncated")
             outcome["done"] = outcome["terminated"] | outcome["truncated"]
         else:
             outcome["done"] = outcome["terminated"] = outcome["truncated"] = self._no_flags
@@ -82,39 +100,41 @@ class GymList:
 
     def load(self, state: Mapping[str, Any]) -> bool:
         """Replay the running episodes; False when one does not arrive at the saved observation."""
-        if len(state["rows"]) != len(self.envs):
-            raise UsageError(f"The state is that of {len(state['rows'])} envs, not of {len(self.envs)}.")
+        if len(state.get("rows", ())) != len(self.envs):
+            raise UsageError(f"The state is not that of {len(self.envs)} Gymnasium envs like these.")
         return False not in [self._load_row(row, saved) for row, saved in enumerate(state["rows"])]
 
     def _save_row(self, row: int) -> dict[str, Any]:
-        log = self._action_logs[row]
-        saved = {
-            "generator": snapshot.freeze(self.envs[row].np_random),
-            "started": self._start_states[row] is not None,
-        }
-        if saved["started"] and len(log) < _LONGEST_REPLAY:
-            keys = self._actions.keys if log else []
-            actions = {key: np.stack([arrays.to_host(taken[key][row]) for taken in log]) for key in keys}
-            saved["start"] = snapshot.freeze(self._start_states[row])
-            saved["actions"] = snapshot.freeze_record(actions)
-            saved["observation"] = snapshot.freeze_record(self._observations.encode([self._latest[row]]))
+        log, start = self._action_logs[row], self._starts[row]
+        saved = {"now": snapshot.freeze(episode_start.capture(self.envs[row])), "started": start is not None}
+        if start is None or len(log) == log.maxlen:
+            return saved
+        try:
+            saved["start"] = snapshot.freeze(start)
+        except snapshot.OpaqueStateError:  # The reset was given options that cannot be saved.
+            return saved
+        keys = self._actions.keys if log else []
+        actions = {key: np.stack([arrays.to_host(taken[key][row]) for taken in log]) for key in keys}
+        saved["actions"] = snapshot.freeze_record(actions)
+        saved["observation"] = snapshot.freeze_record(self._observations.encode([self._latest[row]]))
         return saved
 
     def _load_row(self, row: int, saved: Mapping[str, Any]) -> bool:
+        self._starts[row] = None
         restored = self._replay(row, saved) if "start" in saved else not saved["started"]
-        snapshot.thaw(saved["generator"], self.envs[row].np_random)
+        episode_start.restore(self.envs[row], snapshot.thaw(saved["now"]))
         return restored
 
     def _replay(self, row: int, saved: Mapping[str, Any]) -> bool:
-        env, log = self.envs[row], self._action_logs[row]
-        env.np_random.bit_generator.state = snapshot.thaw(saved["start"])
-        self.reset(np.arange(len(self.envs)) == row)
-        latest, ended = list(self._latest), False
+        """Replaying also restores wrappers, and what a simulator's own snapshot omits (ALE's sticky action)."""
+        env, log, start = self.envs[row], self._action_logs[row], snapshot.thaw(saved["start"])
+        episode_start.restore(env, start)
+        observation, ended = self._reset_row(row, start["arguments"]), False
         actions = snapshot.thaw_record(saved["actions"])
         for time, action in enumerate(self._actions.decode(actions) if actions else ()):
             if ended:
                 return False
-            latest[row], _, terminated, truncated, _ = env.step(action)
+            observation, _, terminated, truncated, _ = env.step(action)
             ended = terminated or truncated
             log.append(
                 {
@@ -122,15 +142,23 @@ class GymList:
                     for key, array in actions.items()
                 }
             )
-        self._latest = latest
+        self._latest = [*self._latest[:row], observation, *self._latest[row + 1 :]]
         reached, expected = (
-            self._observations.encode([latest[row]]),
+            self._observations.encode([observation]),
             snapshot.thaw_record(saved["observation"]),
         )
-        return all(np.array_equal(reached[key], array) for key, array in expected.items())
+        return all(np.array_equal(reached.get(key, ()), array) for key, array in expected.items())
 
 
-def _column(values: Sequence[Any], dtype: Any, key: str) -> np.ndarray:
+def row_seeds(seed: int, count: int, static_seed: bool = False) -> list[int]:
+    """Unrelated seeds that start with `seed`: the same that a `SerialEnv` gives its envs."""
+    seeds = [checked_seed(seed)]
+    while len(seeds) < count:
+        seeds.append(seeds[0] if static_seed else derive_seed(seeds[-1], "next env"))
+    return seeds
+
+
+def column(values: Sequence[Any], dtype: Any, key: str) -> np.ndarray:
     """One number for each row, as `[rows, 1]`."""
     try:
         return np.array(values, dtype).reshape(len(values), 1)

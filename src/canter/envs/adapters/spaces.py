@@ -51,10 +51,16 @@ class SpaceCodec:
         """New arrays from one value for each row."""
         if leaf := self._plain:
             return {leaf.key: leaf.encode(values)}
-        return {
-            leaf.key: leaf.encode([_pick(value, path) for value in values])
-            for path, leaf in self._leaves.items()
-        }
+        record = {}
+        for path, leaf in self._leaves.items():
+            picked = values
+            try:
+                for name in path:
+                    picked = list(map(operator.itemgetter(name), picked))
+            except (KeyError, IndexError, TypeError):
+                picked = [_pick(value, path) for value in values]  # This says what is missing.
+            record[leaf.key] = leaf.encode(picked)
+        return record
 
     def encode_batch(self, batch: Any) -> Record:
         """New arrays from a vector env's container of batched arrays."""
@@ -142,7 +148,7 @@ class _Indices(_Array):
     def __init__(self, key: Key, space: Any, spec: TensorSpec) -> None:
         super().__init__(key, space, spec)
         self._start = space.start if np.any(space.start) else None
-        self._counts = space.n if isinstance(space, spaces.Discrete) else space.nvec
+        self._counts = int(space.n) if isinstance(space, spaces.Discrete) else space.nvec
 
     def encode(self, values: Any) -> np.ndarray:
         indices = self._stack(values).astype(np.int64, copy=False)
@@ -152,6 +158,16 @@ class _Indices(_Array):
         array = self._checked(array)
         if array.dtype.kind == "f" and (array % 1).any():
             raise UsageError(f"The env takes {self.key!r} as whole numbers, but got {array.tolist()}.")
+        # Some simulators read a wrong index as another action, or past the end of a table.
+        if self._native_shape:
+            inside = (array >= 0).all() and (array < self._counts).all()
+        else:
+            indices = array.tolist()
+            inside = min(indices) >= 0 and max(indices) < self._counts
+        if not inside:
+            raise UsageError(
+                f"The env takes {self.key!r} as {self.spec}, counted from 0, but got {array.tolist()}."
+            )
         return self._native(array)
 
     def _native(self, indices: np.ndarray) -> Sequence[Any]:
