@@ -86,11 +86,12 @@ class LossModule(KeyedModule):
         if value_type not in self.value_estimators:
             names = ", ".join(f"ValueEstimators.{each.name}" for each in self.value_estimators)
             raise UsageError(f"{type(self).__name__} cannot use {value_type}. Choose from {names}.")
-        options = {"gamma": 0.99, **self._estimator_networks(value_type)}
+        options = {"gamma": 0.99}
         if value_type in (ValueEstimators.GAE, ValueEstimators.TDLambda):
             options["lmbda"] = 0.95
+        networks = self._estimator_networks(value_type)
         # Not a submodule, or its networks would be in the state twice.
-        self.__dict__["value_estimator"] = value_type.value(**{**options, **hyperparameters})
+        self.__dict__["value_estimator"] = value_type.value(**networks, **{**options, **hyperparameters})
         return self.set_keys()
 
     def set_keys(self, **keys: Any) -> Self:

@@ -10,7 +10,8 @@ from canter.core.errors import UsageError
 from canter.objectives.base import Rows
 from canter.objectives.off_policy import Transitions
 from canter.objectives.soft import ContinuousSoftLoss, draw, draw_from
-from canter.objectives.spaces import as_bound, bounds_of, for_one_row
+from canter.objectives.spaces import as_bound, bounds_of
+from canter.objectives.stages import stages
 from canter.objectives.statistics import log_prob
 from canter.objectives.step import read
 
@@ -53,7 +54,9 @@ class CQLLoss(ContinuousSoftLoss):
             raise UsageError(
                 f"num_random and temperature must be above 0, not {num_random} and {temperature}."
             )
-        low, high = (as_bound(bound, self._device()) for bound in bounds_of(self._action_spec) or (-1, 1))
+        of_policy = getattr(stages(actor_network)[-1], "distribution_kwargs", {})
+        bounds = bounds_of(self._action_spec) or (of_policy.get("low", -1), of_policy.get("high", 1))
+        low, high = (as_bound(bound).to(self._device()) for bound in bounds)
         bounded = (high - low).isfinite()
         self.register_buffer("min_action", low.where(bounded, -1))
         self.register_buffer("max_action", high.where(bounded, 1))
@@ -98,9 +101,7 @@ class CQLLoss(ContinuousSoftLoss):
         """τ log Σ exp((Q − log p) / τ) over the proposed actions, [members, *rows]."""
         rows, times = seen.rows.shape, (self.num_random,)
         with torch.no_grad():
-            low, high = (
-                for_one_row(bound, like, rows).to(like.dtype) for bound in (self.min_action, self.max_action)
-            )
+            low, high = self.min_action.to(like.dtype), self.max_action.to(like.dtype)
             uniform = low + (high - low) * torch.rand(
                 (*times, *like.shape), dtype=like.dtype, device=like.device
             )

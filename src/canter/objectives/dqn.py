@@ -8,10 +8,11 @@ from torch import Tensor, nn
 
 from canter.core.errors import UsageError
 from canter.core.record import Key
-from canter.modules import QValueActor
+from canter.modules import QValueActor, QValueModule
 from canter.objectives.off_policy import OffPolicyLoss, Transitions, action_index
 from canter.objectives.shapes import ShapeError
 from canter.objectives.spaces import encoding_of
+from canter.objectives.stages import has_hooks, stages
 from canter.objectives.step import Step, read
 
 
@@ -70,7 +71,11 @@ class DQNLoss(OffPolicyLoss):
         return values, chosen, target
 
     def _values(self, network: nn.Module, step: Step, rows: Any) -> Tensor:
-        values = step.output(network, self.tensor_keys.action_value)
+        key, chain = self.tensor_keys.action_value, stages(network)
+        last = chain[-1]
+        if type(last) is QValueModule and last.in_keys == [key] and not has_hooks(last):
+            chain.pop()  # Without a mask, it only adds the greedy action.
+        values = step.output(chain, key)
         if values.shape[:-1] != rows:
             raise ShapeError(
                 f"Action values of shape {list(values.shape)} need a reward of shape "

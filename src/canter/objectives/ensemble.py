@@ -11,15 +11,16 @@ from torch import Tensor, nn
 from canter.core.errors import UsageError
 from canter.core.record import Key
 from canter.modules import MLP
+from canter.objectives.layers import IN_PLACE
 from canter.objectives.stages import by_id, checked, copy_of, has_hooks, stages, with_trunk
-from canter.objectives.step import Step, read
+from canter.objectives.step import Step
 
 # These act on each element alone and keep no state, so they do not mind a first dimension of members.
 _ELEMENTWISE = (nn.Tanh, nn.ReLU, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Mish, nn.Identity, nn.Dropout)
 
 
 class Ensemble(nn.Module):
-    """Critics that read the same entries. Calling it on a TensorDict gives their values, [members, *batch, 1]."""
+    """Critics with the same keys. Called on a TensorDict, it gives their values, [members, *batch, 1]."""
 
     def __init__(self, members: Sequence[Any]) -> None:
         super().__init__()
@@ -93,8 +94,7 @@ class StackedEnsemble(Ensemble):
     ) -> Tensor:
         if key != self.out_keys[-1]:
             raise UsageError(f"The critic writes {self.out_keys[-1]!r}, not {key!r}. Say so with set_keys.")
-        features = step.run(list(self.trunk), given, frozen)
-        x = torch.cat([read(features, each) for each in self._head_keys], -1)
+        x = step.joined(self._head_keys, step.run(list(self.trunk), given, frozen))
         rows, x = x.shape[:-1], x.reshape(-1, x.shape[-1])
         for weight, bias, layers in zip(self.weights, self.biases, self.elementwise, strict=True):
             if frozen is True:
@@ -102,8 +102,8 @@ class StackedEnsemble(Ensemble):
             if members is not None:
                 weight, bias = weight[members], bias[members]
             x = torch.baddbmm(bias, x if x.ndim == 3 else x.expand(weight.shape[0], -1, -1), weight)
-            for layer in layers:  # type: ignore[attr-defined]
-                x = layer(x)
+            for i, layer in enumerate(layers):  # type: ignore[arg-type]
+                x = IN_PLACE.get(type(layer), layer)(x) if i == 0 else layer(x)
         return x.reshape(x.shape[0], *rows, x.shape[-1])
 
 
@@ -126,7 +126,7 @@ def ensemble_of(critics: Any, size: int | None, default_size: int, actor: nn.Mod
 
 @torch.no_grad()
 def _shuffled(critic: nn.Module, shared: dict[int, Any]) -> nn.Module:
-    """Members must start apart. Shuffling, unlike a reset, keeps the scale of the user's own initialisation."""
+    """Members must start apart. Shuffling, unlike a reset, keeps the scale of the user's initialisation."""
     for weight in critic.parameters():
         if weight.requires_grad and id(weight) not in shared:
             weight.copy_(

@@ -38,13 +38,9 @@ def bounds_of(spec: Any) -> tuple[Tensor, Tensor] | None:
     return (space.low, space.high) if space is not None and hasattr(space, "low") else None
 
 
-def for_one_row(bound: Tensor, action: Tensor, rows: Any) -> Tensor:
-    """`bound` without the first dimensions that the spec of a batch of envs has."""
-    extra = max(bound.ndim - (action.ndim - len(rows)), 0)
-    per_agent = bound.ndim < action.ndim and bound.shape == action.shape[action.ndim - bound.ndim :]
-    return bound if per_agent else bound[(0,) * extra]
-
-
-def as_bound(bound: Any, device: torch.device | None) -> Tensor:
-    bound = torch.as_tensor(bound, device=device).clone()
-    return bound if bound.is_floating_point() else bound.to(torch.get_default_dtype())
+def as_bound(bound: Any) -> Tensor:
+    """A limit of actions, without the first dimensions along which it repeats, as for a batch of envs."""
+    bound = torch.as_tensor(bound)
+    while bound.ndim and (bound == bound[0]).all():
+        bound = bound[0]
+    return bound.clone() if bound.is_floating_point() else bound.to(torch.get_default_dtype())

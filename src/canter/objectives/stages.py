@@ -8,7 +8,6 @@ from tensordict.nn import ProbabilisticTensorDictSequential, TensorDictSequentia
 from torch import nn
 
 from canter.core.errors import UsageError
-from canter.core.record import Key, next_key
 
 Network = TypeVar("Network", bound=nn.Module)
 
@@ -26,11 +25,6 @@ def stages(network: Any) -> list[Any]:
         return [network]
     children = network.module.values() if isinstance(network.module, nn.ModuleDict) else network.module
     return [stage for child in children for stage in stages(child)]
-
-
-def state_keys(stage: Any) -> list[Key]:
-    """The entries that a recurrent stage reads, and writes again under "next"."""
-    return [key for key in stage.in_keys if next_key(key) in stage.out_keys]
 
 
 def has_hooks(module: nn.Module) -> bool:

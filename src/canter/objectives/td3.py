@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from canter.core.errors import UsageError
 from canter.objectives.off_policy import ActorCriticLoss, Transitions
-from canter.objectives.spaces import as_bound, bounds_of, for_one_row
+from canter.objectives.spaces import as_bound, bounds_of
 
 
 class TD3Loss(ActorCriticLoss):
@@ -43,8 +43,8 @@ class TD3Loss(ActorCriticLoss):
             raise UsageError(
                 "TD3Loss needs the actions' limits. Pass a Bounded action_spec, or bounds=(low, high)."
             )
-        self.register_buffer("min_action", as_bound(bounds[0], self._device()))
-        self.register_buffer("max_action", as_bound(bounds[1], self._device()))
+        self.register_buffer("min_action", as_bound(bounds[0]).to(self._device()))
+        self.register_buffer("max_action", as_bound(bounds[1]).to(self._device()))
         self.policy_noise, self.noise_clip = policy_noise, noise_clip
         self._make_targets(actor_network=delay_actor, qvalue_network=delay_qvalue)
 
@@ -72,8 +72,7 @@ class TD3Loss(ActorCriticLoss):
         with torch.no_grad():
             action = seen.following.action(self._target("actor_network"), self.tensor_keys.action)
             noise = (torch.randn_like(action) * self.policy_noise).clamp(-self.noise_clip, self.noise_clip)
-            low, high = for_one_row(self.min_action, action, rows), for_one_row(self.max_action, action, rows)
-            action = (action + noise).clamp(low, high).to(action.dtype)
+            action = (action + noise).clamp(self.min_action, self.max_action).to(action.dtype)
             next_value = self._q_of(self._target("qvalue_network"), seen.following, action, rows).amin(0)
             target = self._returns(seen, next_value)
         error = q - target

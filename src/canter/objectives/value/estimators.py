@@ -9,8 +9,9 @@ from torch import Tensor, nn
 from canter.core.errors import UsageError
 from canter.core.record import Key, next_key
 from canter.objectives.keys import TRANSITION_KEYS, KeyedModule
+from canter.objectives.recurrence import state_keys
 from canter.objectives.shapes import per_row, spread
-from canter.objectives.stages import checked, state_keys
+from canter.objectives.stages import checked
 from canter.objectives.statistics import log_prob, standardized
 from canter.objectives.step import Step, read, steps_of
 from canter.objectives.value import functional
