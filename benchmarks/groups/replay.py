@@ -105,11 +105,12 @@ def extend_and_sample(library, size, compiled):
     yield lambda: step(batch)
 
 
-def replay_workloads():
-    def workload(name, setup, **setting):
-        return Workload(name, functools.partial(setup, **setting))
+def workload(name, setup, **setting):
+    return Workload(name, functools.partial(setup, **setting))
 
-    for storage, sampler in itertools.product(STORAGES, SAMPLERS):
+
+def sampler_workloads(*samplers):
+    for storage, sampler in itertools.product(STORAGES, samplers):
         if storage == "list" and "slices" in sampler:  # TorchRL has no slices of a list.
             continue
         rows = image_episodes if "slices" in sampler else images
@@ -120,6 +121,9 @@ def replay_workloads():
             for work in (sample, iterate, populate, *[reprioritize] * sampler.startswith("prioritized")):
                 name = f"{work.__name__} {kind}, {storage}, {sampler}"
                 yield workload(name, work, storage=storage, sampler=sampler, **setting)
+
+
+def capacity_workloads():
     for compiled, size in itertools.product((False, True), (10**4, 10**5, 10**6)):
         name = f"extend and sample, {'compiled' if compiled else 'eager'}, capacity {size:,}"
         yield workload(name, extend_and_sample, size=size, compiled=compiled)
@@ -177,8 +181,12 @@ SCALING = [
     for sampler in SAMPLERS
 ]
 
+REPLAY = [*sampler_workloads("random", "without replacement", "prioritized", "slices"), *capacity_workloads()]
+
 GROUPS = [
-    Group("replay", 6, list(replay_workloads()), turns=5, turn_seconds=0.04),
+    Group("replay", 6, REPLAY, turns=5, turn_seconds=0.04),
+    # Apart, since TorchRL scans every row for these, and ratios in the hundreds would flatter the mean.
+    Group("prioritized slices", 6, list(sampler_workloads("prioritized slices")), turns=5, turn_seconds=0.04),
     Group("bytes", 1 / 1.5, BYTES, peer="NumPy", turn_seconds=0.02),
     *(
         Group("bytes", 1, BYTES, peer=way, turn_seconds=0.02)

@@ -25,6 +25,8 @@ class Column(NamedTuple):
 
     @classmethod
     def of(cls, rows: Array) -> "Column":
+        if isinstance(rows, np.ndarray):
+            return cls(rows.dtype, rows.shape[1:])
         return cls(NUMPY_DTYPES.get(rows.dtype, rows.dtype), tuple(rows.shape[1:]))
 
     @classmethod
@@ -51,7 +53,10 @@ def to_host(array: Any) -> Array:
     """`array` in the CPU's memory, without a gradient, and as NumPy's where that has the dtype."""
     if not isinstance(array, torch.Tensor):
         return array
-    return array.numpy(force=True) if array.dtype in NUMPY_DTYPES else array.detach().cpu()
+    try:
+        return array.numpy()  # Much faster than forcing, where it works.
+    except (TypeError, RuntimeError):
+        return array.numpy(force=True) if array.dtype in NUMPY_DTYPES else array.detach().cpu()
 
 
 def to_numpy(values: Any) -> np.ndarray:
@@ -62,7 +67,7 @@ def to_numpy(values: Any) -> np.ndarray:
 
 def to_device(array: Array, device: torch.device) -> torch.Tensor:
     if isinstance(array, np.ndarray):  # torch takes neither read-only memory nor negative strides.
-        array = torch.from_numpy(np.require(array, requirements="CW"))
+        array = torch.from_numpy(np.require(array, requirements=["C", "W"]))
     return array.detach().to(device)
 
 

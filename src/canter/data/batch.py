@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
-from tensordict import TensorDict, TensorDictBase
+from tensordict import NonTensorStack, TensorDict, TensorDictBase
 
 from canter.core.errors import UsageError
 from canter.core.record import Key, Record
@@ -48,7 +48,10 @@ def split(data: Any, dims: int, convert: bool = True) -> tuple[Record, Structure
 def _split(
     data: Any, path: tuple[str, ...], dims: int, convert: bool, record: Record, into: Structure
 ) -> None:
-    if isinstance(data, TensorDictBase):
+    # A stack of strings is a TensorDict too, with no entries: taken as one, it would silently vanish.
+    if type(data) is TensorDict or (
+        isinstance(data, TensorDictBase) and not isinstance(data, NonTensorStack)
+    ):
         if type(data) is not TensorDict:
             _refuse_unlike_members(data, path)
         if len(shape := data.batch_size) < dims:
@@ -81,7 +84,7 @@ def _split(
 def _refuse_unlike_members(data: TensorDictBase, path: tuple[str, ...]) -> None:
     """A lazy stack shows only what all its members share, so storing it could lose entries."""
     shapes = [
-        {key: value.shape for key, value in member.items(include_nested=True, leaves_only=True)}
+        {key: value.shape for key, value in member.items(include_nested=True)}
         for member in getattr(data, "tensordicts", ())
     ]
     if any(member != shapes[0] for member in shapes):
@@ -167,7 +170,7 @@ def join(record: Record, structure: Structure, shape: tuple[int, ...], device: t
             group = group.setdefault(part, {})
         group[key[-1]] = tensor
     if not structure:
-        return TensorDict(tree, shape, device=device)
+        return TensorDict(tree, torch.Size(shape), device=device, non_blocking=False)
     return _build(tree, (), structure, shape, device)
 
 

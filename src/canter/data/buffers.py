@@ -96,7 +96,7 @@ class ReplayBuffer(FlatBuffer):
     def __iter__(self) -> Iterator[Any]:
         """Batches of `batch_size`: to the end of the pass without replacement, and else for ever."""
         while True:
-            sample = self._next_sample(None)
+            sample = self._next_of_pass()
             yield sample.data
             if sample.ends_pass:
                 return
@@ -191,6 +191,9 @@ class ReplayBuffer(FlatBuffer):
         return np.ascontiguousarray(rows, np.int64).reshape(-1)
 
     @torch.compiler.disable
+    def _next_of_pass(self) -> _Sample:
+        return self._next_sample(None)
+
     def _next_sample(self, batch_size: int | None) -> _Sample:
         size = self.batch_size if batch_size is None else batch_size
         if size is None:
@@ -211,6 +214,10 @@ class ReplayBuffer(FlatBuffer):
             content = self.storage.items(draw.rows) if mixed else self._gather(draw.rows)
             ends_pass = self.sampler.ran_out
         data, extras = self._assemble(content, form, draw, draw.rows.shape, True)
+        if self._pipeline.needs_time and draw.slice_ends is None and getattr(data, "ndim", 0) == 1:
+            raise UsageError(
+                "As a transform, MultiStep would join steps that were drawn apart. Pass it as multi_step= instead."
+            )
         return _Sample(
             self._pipeline.read(data) if self._pipeline.steps else data, draw.rows, extras, ends_pass
         )

@@ -43,7 +43,7 @@ class FlatBuffer:
             "multi_step": (multi_step, MultiStep | None),
         }
         for name, (part, kind) in parts.items():
-            if not isinstance(part, kind):  # type: ignore[arg-type]
+            if not isinstance(part, kind):
                 raise TypeError(f"{name} must be an instance of one of canter.data's classes, not {part!r}.")
         if multi_step is not None and isinstance(sampler, SliceSampler):
             raise UsageError("multi_step is for single steps. For slices, pass the MultiStep as a transform.")

@@ -42,7 +42,8 @@ def stack(items: Sequence[Any], nested: bool = False) -> Any:
             return torch.stack(list(items)) if isinstance(first, torch.Tensor) else np.stack(items)
     elif is_tensor_collection(first):
         if all(item.batch_size == first.batch_size for item in items):
-            return lazy_stack(list(items))
+            one_device = all(item.device == first.device for item in items)
+            return lazy_stack([item if one_device else item.copy().clear_device_() for item in items])
     elif type(first) is dict:
         if first and all(item.keys() == first.keys() for item in items):
             return {key: stack([item[key] for item in items], nested=True) for key in first}
@@ -67,7 +68,8 @@ def encode(item: Any) -> tuple[str, Any]:
     if isinstance(item, TensorDictBase):
         if hasattr(item, "tensordicts"):  # A lazy stack, whose members may differ in shape.
             return "lazy", ([encode(member) for member in item.unbind(item.stack_dim)], item.stack_dim)
-        return "tensordict", ({name: encode(value) for name, value in item.items()}, tuple(item.shape))
+        entries = {name: encode(value) for name, value in item.items()}
+        return "tensordict", (entries, tuple(item.shape), None if item.device is None else str(item.device))
     if type(item) is dict:
         return "dict", [(encode(key), encode(value)) for key, value in item.items()]
     if type(item) in (list, tuple):
@@ -96,7 +98,7 @@ def decode(node: tuple[str, Any], allow_pickle: bool) -> Any:
             return lazy_stack([decode(member, allow_pickle) for member in content[0]], content[1])
         case "tensordict":
             entries = {name: decode(value, allow_pickle) for name, value in content[0].items()}
-            return TensorDict(entries, content[1])
+            return TensorDict(entries, content[1], device=content[2] and usable_device(content[2]))
         case "dict":
             return {decode(key, allow_pickle): decode(value, allow_pickle) for key, value in content}
         case "list" | "tuple":

@@ -11,6 +11,7 @@ from tensordict import TensorDict, TensorDictBase, is_tensor_collection
 from canter.core.errors import UsageError
 from canter.data import objects
 from canter.data.batch import BARE_KEY
+from canter.data.multi_step import MultiStep
 
 
 class Pipeline:
@@ -18,11 +19,13 @@ class Pipeline:
 
     def __init__(self) -> None:
         self.steps: list[tuple[Any, bool]] = []  # A transform, and whether its directions are swapped.
+        self.needs_time = False  # Whether a step takes neighbouring rows for consecutive steps.
 
     def append(self, transform: Callable[[Any], Any], invert: bool) -> None:
         if not callable(transform):
             raise TypeError(f"A transform must be callable, and a {type(transform).__name__} is not.")
         self.steps.append((transform, invert))
+        self.needs_time |= isinstance(transform, MultiStep) and not invert
 
     def read(self, data: Any, first: int = 0) -> Any:
         for transform, inverted in self.steps[first:]:

@@ -30,6 +30,7 @@ class SliceSampler(Sampler):
     """
 
     follows_writes = True
+    _trees: dict[int, SumTree]  # For each least length of a slice, the chance of each row to be drawn.
 
     def __init__(
         self,
@@ -102,7 +103,7 @@ class SliceSampler(Sampler):
 
     def _reset_trees(self) -> None:
         length = self.slice_len if self.strict_length else 1
-        self._trees: dict[int, SumTree] = {} if length is None else {length: SumTree()}
+        self._trees = {} if length is None else {length: SumTree()}
 
     def _tree_for(self, storage: Storage, length: int) -> SumTree:
         if length not in self._trees:

@@ -29,6 +29,10 @@ class SamplerWithoutReplacement(Sampler):
     A pass's last batch may be short; `drop_last` leaves it out. Without `shuffle`, rows come in order.
     """
 
+    _moved: np.ndarray  # Place i of the order holds row i + _moved[i], so that zeros are the identity.
+    _size: int
+    _drawn: int
+
     def __init__(self, drop_last: bool = False, shuffle: bool = True) -> None:
         self.drop_last, self.shuffle = drop_last, shuffle
         self.clear()
@@ -54,7 +58,7 @@ class SamplerWithoutReplacement(Sampler):
         return Draw(rows)
 
     def clear(self) -> None:
-        self._moved = np.zeros(0, np.int64)  # Place i of the order holds row i + _moved[i].
+        self._moved = np.zeros(0, np.int64)
         self._size, self._drawn, self.ran_out = 0, 0, False
 
     def settings(self) -> dict[str, Any]:

@@ -18,6 +18,9 @@ from canter.data.storages.frames import FramePool
 from canter.data.storages.memory import CACHE_LINE, CapacityError, disk_block, heap_block
 
 _FRAME_IDS = np.dtype(np.int32)
+_STEPS_PER_SPARE_FRAME = (
+    20  # An episode has one frame more than it has steps. Shorter ones make the pool grow.
+)
 
 
 class LazyTensorStorage(Storage):
@@ -168,12 +171,15 @@ class LazyTensorStorage(Storage):
         on_host = {key: column for key, column in stored.items() if key in numbered or self._is_host()}
         arrays = _device_arrays({k: c for k, c in stored.items() if k not in on_host}, capacity, self.device)
 
-        wanted = [*on_host.values(), *frames.values()]
+        wanted = [(column, capacity) for column in on_host.values()]
+        wanted += [(column, capacity + capacity // _STEPS_PER_SPARE_FRAME) for column in frames.values()]
         starts = [0]
-        for column in wanted:
-            starts.append(starts[-1] + -(-column.nbytes * capacity // CACHE_LINE) * CACHE_LINE)
+        for column, count in wanted:
+            starts.append(starts[-1] + -(-column.nbytes * count // CACHE_LINE) * CACHE_LINE)
         block = self._block(starts[-1], subject)
-        views = (column.view(block[start:], capacity) for column, start in zip(wanted, starts, strict=False))
+        views = (
+            column.view(block[start:], count) for (column, count), start in zip(wanted, starts, strict=False)
+        )
         arrays |= {key: next(views) for key in on_host}
         pools: dict[Key, FramePool] = {}
         for key, depth in self.store_once.items():

@@ -17,7 +17,7 @@ _USED, _FREE = 0, 1
 
 
 class FramePool:
-    """Counted frames: about one a row in the `main` block, and the episodes' extra ones in a growing block."""
+    """Frames with a count of their users: in the storage's `main` block, and in a growing one when that is full."""
 
     def __init__(self, column: Column, depth: int, main: np.ndarray) -> None:
         self._column, self._depth, self._main = column, depth, main
@@ -54,11 +54,16 @@ class FramePool:
         return [self._main[:used], self._extra[: max(used - len(self._main), 0)]]
 
     def restore(self, state: list[Any], ids: list[np.ndarray]) -> None:
-        main, extra = (to_numpy(block) for block in state)
-        used = len(main) + len(extra)
+        used = sum(map(len, state))
         self.clear()
         self._grow(used)
-        self._main[: len(main)], self._extra[: len(extra)] = main, extra
+        done = 0
+        for block in map(to_numpy, state):  # Saved in two parts, which need not divide where ours do.
+            into_main = self._main[done : done + len(block)]
+            into_main[:] = block[: len(into_main)]
+            start = max(done - len(self._main), 0)
+            self._extra[start : start + len(block) - len(into_main)] = block[len(into_main) :]
+            done += len(block)
         self._users[:used] = sum(np.bincount(column.reshape(-1), minlength=used) for column in ids)
         self._users[_ZEROS] += 1
         free = np.flatnonzero(self._users[:used] == 0)
@@ -126,7 +131,7 @@ def _store(
             else:
                 frame = next_frames[i, k - depth]
                 expected = chosen[min(k - depth + 1, depth - 1)]
-            number = -1
+            number: Any = -1
             for candidate in (expected, chosen[k - 1] if k else _ZEROS, np.int64(_ZEROS)):
                 if number < 0 and _equal(frame, _frame(main, extra, candidate)):
                     number = candidate
