@@ -11,6 +11,7 @@ from canter.envs.base import EnvBase
 from canter.envs.batched import EnvCreator, SerialEnv
 from canter.envs.check import check_env_specs
 from canter.envs.mdp import step_mdp
+from canter.envs.parallel import ParallelEnv
 from canter.envs.transforms import *  # noqa: F403
 
 __all__ = [
@@ -21,6 +22,7 @@ __all__ = [
     "ExplorationType",
     "GymEnv",
     "GymWrapper",
+    "ParallelEnv",
     "SerialEnv",
     "check_env_specs",
     "set_exploration_type",

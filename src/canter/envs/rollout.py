@@ -13,7 +13,8 @@ from canter.core.record import Array, FlatPolicy, Key, Record, as_key, next_key,
 if TYPE_CHECKING:
     from canter.envs.base import EnvBase
 
-# Given a key, a shape and an example of the values, gives the zeroed array that the key is written into.
+# Given a key, a shape and an example of the values, gives the array that the key is written into.
+# All of it is overwritten, so it need not be cleared.
 Allocate: TypeAlias = Callable[[Key, Sequence[int], Array], Array]
 
 # A rollout that may end early starts with room for this many steps, and doubles it when it is full.
@@ -64,12 +65,17 @@ def run_steps(
     return before.finish(steps) | after.finish(steps)
 
 
+def new_array(key: Key, shape: Sequence[int], example: Array) -> Array:
+    """The default `Allocate`."""
+    return np.empty(shape, example.dtype) if isinstance(example, np.ndarray) else example.new_empty(shape)
+
+
 class _Columns:
-    """One `[rows, time, ...]` array for each key, allocated when the key first appears."""
+    """One `[rows, time, ...]` array for each key, with zeros at the steps that lack the key."""
 
     def __init__(self, capacity: int, allocate: Allocate | None, stored_key: Callable[[Key], Key]) -> None:
         self.capacity = capacity
-        self._allocate = allocate
+        self._allocate = allocate or new_array
         self._stored_key = stored_key
         # The array as [time, rows, ...], and the shape and dtype of one step of it.
         self._columns: dict[Key, tuple[Array, Any, Any]] = {}
@@ -77,11 +83,14 @@ class _Columns:
     def write(self, time: int, record: Record) -> None:
         columns = self._columns
         for key, array in record.items():
-            column, shape, dtype = columns.get(key) or self._add(key, array)
+            column, shape, dtype = columns.get(key) or self._begin(time, key, array)
             if array.dtype is dtype and array.shape == shape:
                 column[time] = array
             else:
                 self._write_unlike(time, key, array)
+        if len(record) != len(columns):
+            for key in columns.keys() - record.keys():
+                columns[key][0][time] = 0
 
     def grow(self, limit: int) -> None:
         filled, self.capacity = self.capacity, min(2 * self.capacity, limit)
@@ -94,29 +103,31 @@ class _Columns:
             return record
         return {key: arrays.copy(array[:, :steps]) for key, array in record.items()}
 
+    def _begin(self, time: int, key: Key, example: Array) -> tuple[Array, Any, Any]:
+        entry = self._add(key, example)
+        if time:
+            entry[0][:time] = 0
+        return entry
+
     def _add(self, key: Key, example: Array) -> tuple[Array, Any, Any]:
         shape = (example.shape[0], self.capacity, *example.shape[1:])
-        if self._allocate:
-            array = self._allocate(self._stored_key(key), shape, example)
-        else:
-            array = arrays.zeros(shape, example)
+        array = self._allocate(self._stored_key(key), shape, example)
         entry = self._columns[key] = (array.swapaxes(0, 1), example.shape, example.dtype)
         return entry
 
     def _write_unlike(self, time: int, key: Key, array: Array) -> None:
         """Write a value unlike the earlier ones without broadcasting or rounding it."""
-        column, shape, _ = self._columns[key]
+        column, shape, dtype = self._columns[key]
         if array.shape != shape:
             raise EnvOutputError(
                 f"{self._stored_key(key)!r} has shape {list(array.shape[1:])} at step {time}, "
                 f"but had {list(shape[1:])} before. A key must keep one shape."
             )
         array = arrays.like(array, column)
-        wider = torch.promote_types(arrays.torch_dtype(column.dtype), arrays.torch_dtype(array.dtype))
-        if wider != arrays.torch_dtype(column.dtype):
-            earlier = to_array(
-                to_tensor(np.array(column) if isinstance(column, np.ndarray) else column).to(wider)
-            )
-            column = self._add(key, earlier[0])[0]
-            column[:] = earlier
+        if array.dtype != dtype:  # NumPy's dtypes can be equal without being the same object.
+            wider = torch.promote_types(arrays.torch_dtype(dtype), arrays.torch_dtype(array.dtype))
+            if wider != arrays.torch_dtype(dtype):
+                earlier = to_array(to_tensor(column[:time]).to(wider))
+                column = self._add(key, earlier[0])[0]
+                column[:time] = earlier
         column[time] = array
