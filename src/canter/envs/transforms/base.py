@@ -1,7 +1,6 @@
 """The transform that users extend, and the one on arrays that ours extend."""
 
 import copy
-from collections.abc import Iterator
 from typing import Any, Self
 
 import numpy as np
@@ -9,10 +8,22 @@ import torch
 from tensordict import TensorDictBase
 
 from canter.core import arrays
-from canter.core.errors import UsageError, suggest
-from canter.core.record import Array, Key, Record, as_keys, next_key
-from canter.core.specs import Composite
+from canter.core.errors import UsageError
+from canter.core.record import FLAGS, Array, Key, Record
+from canter.core.specs import Composite, TensorSpec
 from canter.envs.base import EnvBase
+from canter.envs.transforms.dtypes import stored_array
+from canter.envs.transforms.keys import (
+    INPUTS,
+    OUTPUTS,
+    find_spec,
+    key_pairs,
+    live_key_pairs,
+    put_spec,
+    require_keys,
+    spec_keys,
+    stored_key_pairs,
+)
 
 
 class Transform(torch.nn.Module):
@@ -25,6 +36,15 @@ class Transform(torch.nn.Module):
 
     parent: EnvBase | None  # The env that this transform is applied to, earlier transforms included.
 
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        for name in ("transform_input_spec", "transform_output_spec"):
+            if name in vars(cls):
+                raise TypeError(
+                    f"{cls.__name__}.{name} would never be called: "
+                    "define transform_action_spec, transform_observation_spec and the like."
+                )
+
     def __init__(
         self, in_keys: Any = None, out_keys: Any = None, in_keys_inv: Any = None, out_keys_inv: Any = None
     ) -> None:
@@ -33,6 +53,7 @@ class Transform(torch.nn.Module):
         self.in_keys_inv, self.out_keys_inv = key_pairs(in_keys_inv, out_keys_inv)
         self.parent = None
         self._reward_keys_after: list[Key] = []
+        self._action_spec_after = Composite()
         self._owner: Any = None  # The TransformedEnv.
 
     def _apply_transform(self, value: torch.Tensor) -> torch.Tensor:
@@ -57,11 +78,16 @@ class Transform(torch.nn.Module):
         return self._call(next_tensordict)
 
     def _reset(self, tensordict: TensorDictBase | None, tensordict_reset: TensorDictBase) -> TensorDictBase:
-        # `_call` may read the reward, which a first observation lacks: it gets zeros, which are dropped again.
+        if not self._overrides("_call", "_step"):
+            return self._call(tensordict_reset)
+        # No action led to a first observation and no reward came with it. Zeros stand in, and end no episode.
         assert self.parent is not None
+        flags = tensordict_reset.select(*self.parent.done_keys, strict=False).clone()
+        before = tensordict_reset.clone().update(self._action_spec_after.zero())
+        tensordict_reset.update(self.parent.full_reward_spec.zero())
         if self._overrides("_call"):
-            tensordict_reset.update(self.parent.full_reward_spec.zero())
-        return self._call(tensordict_reset)
+            return self._checked(self._call(tensordict_reset)).update(flags)
+        return self._checked(self._step(before, tensordict_reset)).update(flags)
 
     def transform_observation_spec(self, observation_spec: Composite) -> Composite:
         return observation_spec
@@ -100,17 +126,22 @@ class Transform(torch.nn.Module):
         """Learn the env, before the specs are asked for. Called again whenever the chain changes."""
         self.parent = parent
         if not self._overrides("_call", "_step"):
-            known = [*parent.observation_keys, *parent.reward_keys, *parent.done_keys]
-            require_keys(self, [key for key in self.in_keys if key[0] != "next"], known)
+            require_keys(self, [key for key, _ in live_key_pairs(self)], spec_keys(parent, OUTPUTS, False))
+        if not self._overrides("_inv_call"):
+            require_keys(self, self.in_keys_inv, spec_keys(parent, (*INPUTS, "observation"), False))
 
     def describe(self, env: EnvBase) -> None:
         """Change the specs of `env`, which start as copies of the parent's, to those after this transform."""
-        env.full_observation_spec = self.transform_observation_spec(env.full_observation_spec)
-        env.full_action_spec = self.transform_action_spec(env.full_action_spec)
-        env.full_reward_spec = self.transform_reward_spec(env.full_reward_spec)
-        env.full_done_spec = self.transform_done_spec(env.full_done_spec)
-        env.full_state_spec = self.transform_state_spec(env.full_state_spec)
-        self._reward_keys_after = env.reward_keys
+        env.full_observation_spec = self.transform_observation_spec(env.full_observation_spec.clone())
+        env.full_action_spec = self.transform_action_spec(env.full_action_spec.clone())
+        env.full_reward_spec = self.transform_reward_spec(env.full_reward_spec.clone())
+        env.full_done_spec = self.transform_done_spec(env.full_done_spec.clone())
+        env.full_state_spec = self.transform_state_spec(env.full_state_spec.clone())
+        self._reward_keys_after, self._action_spec_after = env.reward_keys, env.full_action_spec
+
+    def carried_keys(self) -> list[Key]:
+        """The entries that this transform reads back at the following step, which later ones must leave alone."""
+        return []
 
     def specs_changed(self) -> None:
         """Have the env ask for the specs again."""
@@ -134,23 +165,26 @@ class Transform(torch.nn.Module):
             record = self._unpack(env, self._inv_call(env.pack(record)))
         outcome = self._unpack(env, self._step(before, env.pack(env.step_rows(record))))
         # A transform that ends an episode may have set just one of the flags.
-        done, terminated, truncated = outcome["done"], outcome["terminated"], outcome["truncated"]
-        outcome["done"] = done | terminated | truncated
+        done, terminated, truncated = (outcome[flag].reshape((env.num_rows, 1)) != 0 for flag in FLAGS)
+        outcome["done"], outcome["truncated"] = done | terminated | truncated, truncated
         outcome["terminated"] = terminated | (done & ~truncated)
         return outcome
 
     def needs_env(self) -> UsageError:
         return UsageError(
-            f"{type(self).__name__} follows running episodes and has no meaning on stored data. "
+            f"{type(self).__name__} needs a running env and has no meaning on stored data. "
             "Add it to the env that collects the data."
         )
 
     def _unpack(self, env: EnvBase, result: Any) -> Record:
+        return arrays.copy_record(env.unpack(self._checked(result)))
+
+    def _checked(self, result: Any) -> TensorDictBase:
         if not isinstance(result, TensorDictBase):
             raise TypeError(
                 f"The methods of {type(self).__name__} must return the TensorDict that they change."
             )
-        return arrays.copy_record(env.unpack(result))
+        return result
 
     def _overrides(self, *methods: str) -> bool:
         return any(getattr(type(self), name) is not getattr(Transform, name) for name in methods)
@@ -162,11 +196,15 @@ class Transform(torch.nn.Module):
 class ArrayTransform(Transform):
     """A transform on flat records, which builds no TensorDict. Its code must suit NumPy and torch alike.
 
-    A per-key one overrides `apply_array`, and perhaps `invert_array`. One that reads several keys overrides
-    `apply_record`; one with state overrides `reset_rows` and `step_rows`. None writes to the arrays it gets.
+    A per-key one overrides `apply_array` and `apply_spec`, and perhaps `invert_array`. One that reads several
+    keys overrides `apply_record`, `describe` and `forward`; one with state overrides `reset_rows` and
+    `step_rows`. None writes to the arrays it gets.
     """
 
-    def __init_subclass__(cls) -> None:
+    value_dims = 0  # The trailing dimensions that it works on, none of which may be a batch dimension.
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
         for name in ("_apply_transform", "_inv_apply_transform", "_call", "_inv_call", "_step", "_reset"):
             if name in vars(cls):
                 raise TypeError(f"{cls.__name__}.{name} would never be called: subclass Transform instead.")
@@ -176,6 +214,31 @@ class ArrayTransform(Transform):
 
     def invert_array(self, array: Array) -> Array:
         raise NotImplementedError(f"{type(self).__name__} has no inverse.")
+
+    def apply_spec(self, spec: Any) -> TensorSpec:
+        """The spec of what `apply_array` makes of the values of `spec`."""
+        return spec
+
+    def describe(self, env: EnvBase) -> None:
+        inverse = zip(self.in_keys_inv, self.out_keys_inv, strict=True)
+        for kinds, pairs in ((OUTPUTS, live_key_pairs(self)), (INPUTS, inverse)):
+            for source, target in pairs:
+                if kinds is INPUTS and source not in spec_keys(env, INPUTS):
+                    continue  # An observation that the env reads back.
+                require_keys(self, [source], spec_keys(env, kinds))
+                kind, spec = find_spec(self, env, source, kinds)
+                self.check_dims(source, spec.shape, len(env.batch_size))
+                if kinds is INPUTS:
+                    put_spec(env, kind, source, None)
+                put_spec(env, "observation" if kind == "done" else kind, target, self.apply_spec(spec))
+        super().describe(env)
+
+    def check_dims(self, key: Key, shape: torch.Size, batch_dims: int) -> None:
+        if len(shape) - batch_dims < self.value_dims:
+            raise UsageError(
+                f"{type(self).__name__} works on the last {self.value_dims} dimensions of {key!r}, "
+                f"but one step of it has only the shape {list(shape[batch_dims:])}."
+            )
 
     def apply_record(self, record: Record) -> Record:
         """Change the dict `record` in place. A first observation lacks the reward."""
@@ -189,9 +252,11 @@ class ArrayTransform(Transform):
         if not self.in_keys_inv:
             return record
         pairs = zip(self.out_keys_inv, self.in_keys_inv, strict=True)
-        return record | {
-            target: self.invert_array(record[source]) for source, target in pairs if source in record
-        }
+        inverted = dict(record)
+        for source, target in pairs:
+            if source in record:
+                inverted[target] = self.invert_array(record[source])
+        return inverted
 
     def reset_rows(self, env: EnvBase, mask: np.ndarray, given: Record, **options: Any) -> Record:
         return self.apply_record(env.reset_rows(mask, self.invert_record(given), **options))
@@ -201,46 +266,20 @@ class ArrayTransform(Transform):
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         for source, target in stored_key_pairs(self, tensordict):
-            tensordict.set(target, self.apply_array(tensordict.get(source)))
+            value = tensordict.get(source)
+            self.check_dims(source, value.shape, tensordict.ndim)
+            tensordict.set(target, torch.as_tensor(self.apply_array(stored_array(value))))
         return tensordict
 
     def inv(self, tensordict: TensorDictBase) -> TensorDictBase:
-        inverted = self.invert_record(dict(tensordict.items(True, True)))
-        return tensordict.select(*(key for key in tensordict.keys(True, True) if key in inverted)).update(
-            inverted
-        )
+        given = dict(tensordict.items(True, True))
+        inverted = self.invert_record(given)
+        result = tensordict.copy().exclude(*given.keys() - inverted.keys(), inplace=True)
+        return result.update({key: value for key, value in inverted.items() if value is not given.get(key)})
 
 
 class EpisodeTransform(ArrayTransform):
-    """An `ArrayTransform` that follows running episodes, and so refuses stored data."""
+    """An `ArrayTransform` that needs a running env, and so refuses stored data."""
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         raise self.needs_env()
-
-
-def key_pairs(in_keys: Any, out_keys: Any) -> tuple[list[Key], list[Key]]:
-    """Both as lists of one length; `out_keys` default to `in_keys`."""
-    sources = [] if in_keys is None else as_keys(in_keys)
-    targets = list(sources) if out_keys is None else as_keys(out_keys)
-    if sources and len(sources) != len(targets):
-        raise UsageError(f"Give one output key for each input key: got {sources} and {targets}.")
-    return sources, targets
-
-
-def stored_key_pairs(transform: Transform, data: TensorDictBase) -> Iterator[tuple[Key, Key]]:
-    """The transform's keys in stored data, where a reward is found under `next`."""
-    known = list(data.keys(True, True))
-    for source, target in zip(transform.in_keys, transform.out_keys, strict=True):
-        if source not in known and next_key(source) in known:
-            if next_key(source) not in transform.in_keys:
-                yield next_key(source), next_key(target)
-        else:
-            require_keys(transform, [source], known)
-            yield source, target
-
-
-def require_keys(transform: Transform, keys: list[Key], known: list[Key]) -> None:
-    for key in keys:
-        if key not in known:
-            hint = suggest(str(key), map(str, known))
-            raise UsageError(f"{type(transform).__name__} reads {key!r}, but there are only {known}.{hint}")

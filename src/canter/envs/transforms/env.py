@@ -6,15 +6,18 @@ from typing import Any, Self
 
 import numpy as np
 
+from canter.core import snapshot
 from canter.core.errors import UsageError
-from canter.core.record import Record
+from canter.core.record import Key, Record
 from canter.envs.base import EnvBase
-from canter.envs.transforms.base import Transform
+from canter.envs.transforms.base import ArrayTransform, EpisodeTransform, Transform
 from canter.envs.transforms.compose import Compose, as_transform
+
+_BASE_ATTRIBUTES = frozenset(vars(Transform()))
 
 
 class _View(EnvBase):
-    """Starts out with the batch size, device and specs of another env."""
+    """Starts out with the batch size, device and specs of another env, where it also looks up what it lacks."""
 
     def __init__(self, inner: EnvBase) -> None:
         super().__init__(device=inner.device, batch_size=inner.batch_size)
@@ -23,6 +26,8 @@ class _View(EnvBase):
 
     def _resemble(self, env: EnvBase) -> None:
         self.array_device, self.action_masks = env.array_device, dict(env.action_masks)
+        # The entries that transforms read back at the following step, and the names of those transforms.
+        self._carried: dict[Key, str] = dict(env._carried) if isinstance(env, _View) else {}
         self.copy_specs(env)
 
     def set_seed(self, seed: int, static_seed: bool = False) -> int:
@@ -30,6 +35,11 @@ class _View(EnvBase):
 
     def action_generator(self) -> np.random.Generator:
         return self._inner.action_generator()
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or "_inner" not in vars(self):
+            raise AttributeError(name)
+        return getattr(self._inner, name)
 
 
 class _Stage(_View):
@@ -40,6 +50,17 @@ class _Stage(_View):
         self._transform = transform
         transform.attach(inner)
         transform.describe(self)
+        self._check_needed_entries(transform)
+        self._carried |= dict.fromkeys(transform.carried_keys(), type(transform).__name__)
+
+    def _check_needed_entries(self, transform: Transform) -> None:
+        overwritten = [] if isinstance(transform, EpisodeTransform) else transform.out_keys
+        for key, reader in (dict.fromkeys(self.action_masks.values(), "ActionMask") | self._carried).items():
+            if (key in overwritten and key in self._carried) or key not in self.observation_spec:
+                raise UsageError(
+                    f"{type(transform).__name__} would overwrite or remove {key!r}, which {reader} needs "
+                    "at the following step. Keep it, and write the result under another key."
+                )
 
     def reset_rows(self, mask: np.ndarray, given: Record, **options: Any) -> Record:
         return self._transform.reset_rows(self._inner, mask, given, **options)
@@ -66,8 +87,22 @@ class TransformedEnv(_View):
             ]
             base_env, transform = base_env.base_env, Compose(*chains[0], *chains[1])
         super().__init__(base_env)
-        self.transform: Any = transform
+        self._transform = transform
         self._build_stages()
+
+    @property
+    def transform(self) -> Any:
+        return self._transform
+
+    @transform.setter
+    def transform(self, transform: Callable[..., Any]) -> None:
+        before, self._transform = self._transform, as_transform(transform)
+        try:
+            self._build_stages()
+        except Exception:
+            self._transform = before
+            self._build_stages()
+            raise
 
     @property
     def base_env(self) -> EnvBase:
@@ -83,26 +118,28 @@ class TransformedEnv(_View):
     def _chain(self) -> Compose:
         if not isinstance(self.transform, Compose):
             self.transform = Compose(self.transform)
-            self._build_stages()
         return self.transform
 
     def _build_stages(self) -> None:
-        self._top = self._stack(self._inner, self.transform, set())
+        parts: list[Transform] = []
+        self._top = self._stack(self._inner, self.transform, parts)
+        for part in parts:  # Only now, so that a chain that does not fit leaves its transforms free.
+            part._owner = self
+        self._users_transforms = [part for part in parts if not isinstance(part, ArrayTransform | Compose)]
         self._resemble(self._top)
 
-    def _stack(self, env: EnvBase, transform: Transform, seen: set[int]) -> EnvBase:
-        if id(transform) in seen or (transform._owner or self).base_env is not self.base_env:
+    def _stack(self, env: EnvBase, transform: Transform, seen: list[Transform]) -> EnvBase:
+        if transform in seen or (transform._owner or self).base_env is not self.base_env:
             raise UsageError(
                 f"This {type(transform).__name__} is already in use. Pass a new one, or its clone()."
             )
-        seen.add(id(transform))
+        seen.append(transform)
         if isinstance(transform, Compose):
             transform.parent = env
             for part in transform:
                 env = self._stack(env, part, seen)
         else:
             env = _Stage(env, transform)
-        transform._owner = self
         return env
 
     def reset_rows(self, mask: np.ndarray, given: Record, **options: Any) -> Record:
@@ -119,22 +156,31 @@ class TransformedEnv(_View):
         return self.train(False)
 
     def _save_state(self) -> dict[str, Any]:
+        # As for an env, what a user's transform keeps in plain attributes is saved without being asked for.
+        own = [
+            snapshot.freeze_attributes(
+                {name: vars(part)[name] for name in vars(part) if name not in _BASE_ATTRIBUTES}
+            )
+            for part in self._users_transforms
+        ]
         return {
+            "attributes": [attributes for attributes, _ in own],
+            "complete": not any(opaque for _, opaque in own),
             "base_env": self._inner.state_dict(),
             "transform": copy.deepcopy(dict(self.transform.state_dict())),
         }
 
     def _load_state(self, state: Mapping[str, Any]) -> bool:
+        if len(state["attributes"]) != len(self._users_transforms):
+            raise UsageError("The state is that of an env with other transforms. Build this one as that was.")
         self.transform.load_state_dict(state["transform"])
-        return self._inner.load_state_dict(state["base_env"])
+        for part, attributes in zip(self._users_transforms, state["attributes"], strict=True):
+            for name, frozen in attributes.items():
+                setattr(part, name, snapshot.thaw(frozen, vars(part).get(name)))
+        return self._inner.load_state_dict(state["base_env"]) and state["complete"]
 
     def close(self) -> None:
         self._inner.close()
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("__") or "_inner" not in vars(self):
-            raise AttributeError(name)
-        return getattr(self._inner, name)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)

@@ -10,7 +10,8 @@ from canter.core.errors import UsageError
 from canter.core.record import Array, Key, Record, as_key, key_parts, sibling_key
 from canter.core.specs import Bounded, Categorical, Composite, Unbounded
 from canter.envs.base import EnvBase
-from canter.envs.transforms.base import EpisodeTransform, Transform, key_pairs
+from canter.envs.transforms.base import EpisodeTransform, Transform
+from canter.envs.transforms.keys import key_pairs
 
 
 def carried(transform: Transform, record: Record, key: Key) -> Array:
@@ -33,6 +34,9 @@ class StepCounter(EpisodeTransform):
             raise UsageError(f"max_steps must be at least 1: got {max_steps}.")
         self.max_steps = max_steps
         self.step_count_key = as_key(step_count_key)
+
+    def carried_keys(self) -> list[Key]:
+        return [self.step_count_key]
 
     def transform_observation_spec(self, observation_spec: Composite) -> Composite:
         limit = self.max_steps or torch.iinfo(torch.int64).max
@@ -84,12 +88,15 @@ class RewardSum(EpisodeTransform):
 
     def __init__(self, in_keys: Any = None, out_keys: Any = None) -> None:
         super().__init__(in_keys, out_keys)
-        self._named_outputs = out_keys is not None
+        self._given_keys = (self.in_keys, None if out_keys is None else self.out_keys)
+
+    def carried_keys(self) -> list[Key]:
+        return self.out_keys
 
     def attach(self, parent: EnvBase) -> None:
-        sources = self.in_keys or parent.reward_keys
+        sources, targets = self._given_keys[0] or parent.reward_keys, self._given_keys[1]
         sums = [sibling_key(key, f"episode_{key_parts(key)[-1]}") for key in sources]
-        self.in_keys, self.out_keys = key_pairs(list(sources), self.out_keys if self._named_outputs else sums)
+        self.in_keys, self.out_keys = key_pairs(list(sources), targets or sums)
         super().attach(parent)
 
     def describe(self, env: EnvBase) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from canter.core.record import Record, next_key
+from canter.core.record import Key, Record, next_key
 from canter.core.specs import Composite
 from canter.envs.base import EnvBase
 from canter.envs.transforms.base import EpisodeTransform, Transform
@@ -24,6 +24,9 @@ class TensorDictPrimer(EpisodeTransform):
     def __init__(self, primers: Mapping[Any, Any] | Composite | None = None, **named_primers: Any) -> None:
         super().__init__()
         self.primers = Composite(**named_primers).update(primers or {})
+
+    def carried_keys(self) -> list[Key]:
+        return list(self.primers.leaves())
 
     def describe(self, env: EnvBase) -> None:
         batched = self.primers.expand(env.batch_size)

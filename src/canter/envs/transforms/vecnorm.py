@@ -12,7 +12,9 @@ from canter.core.moments import RunningMoments
 from canter.core.record import Array, Key, Record, key_parts, next_key
 from canter.core.specs import Unbounded
 from canter.envs.base import EnvBase
-from canter.envs.transforms.base import ArrayTransform, key_pairs, stored_key_pairs
+from canter.envs.transforms.base import ArrayTransform
+from canter.envs.transforms.dtypes import cast, float_dtype, stored_array
+from canter.envs.transforms.keys import find_spec, key_pairs, live_key_pairs, put_spec, stored_key_pairs
 
 
 class VecNorm(ArrayTransform):
@@ -60,14 +62,17 @@ class VecNorm(ArrayTransform):
         return {key: torch.tensor(moments.deviation(self.eps)) for key, moments in self.moments.items()}
 
     def describe(self, env: EnvBase) -> None:
-        for source, target in zip(self.in_keys, self.out_keys, strict=True):
-            if source[0] == "next":
-                continue
-            kind = "full_reward_spec" if source in env.reward_keys else "full_observation_spec"
-            spec = getattr(env, kind)[source]
-            dtype = spec.dtype if spec.dtype.is_floating_point else torch.float32
-            setattr(env, kind, getattr(env, kind).set(target, Unbounded(spec.shape, dtype=dtype)))
-            self.moments.setdefault(source, RunningMoments(spec.shape[len(env.batch_size) :]))
+        for source, target in live_key_pairs(self):
+            kind, spec = find_spec(self, env, source, ("observation", "reward"))
+            put_spec(env, kind, target, Unbounded(spec.shape, dtype=float_dtype(spec.dtype)))
+            shape, known = spec.shape[len(env.batch_size) :], self.moments.get(source)
+            if known is None or (known.shape != shape and not known.count):
+                self.moments[source] = RunningMoments(shape)
+            elif known.shape != shape:
+                raise UsageError(
+                    f"VecNorm's statistics of {source!r} have shape {list(known.shape)}, "
+                    f"but the env gives {list(shape)}. Use a new VecNorm."
+                )
 
     def reset_rows(self, env: EnvBase, mask: np.ndarray, given: Record, **options: Any) -> Record:
         return self._normalize(env.reset_rows(mask, given, **options), mask)
@@ -83,8 +88,11 @@ class VecNorm(ArrayTransform):
             if self.training and not self.frozen:
                 host = arrays.to_host(array)
                 moments.update(host if new_rows is None else host[new_rows], self.decay)
-            record[target] = moments.normalize(array, self.eps, self.clip)
+            record[target] = self._apply_moments(moments, array)
         return record
+
+    def _apply_moments(self, moments: RunningMoments, array: Array) -> Array:
+        return cast(moments.normalize(array, self.eps, self.clip), float_dtype(array.dtype))
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         for source, target in stored_key_pairs(self, tensordict):
@@ -94,7 +102,7 @@ class VecNorm(ArrayTransform):
     def _normalize_stored(self, key: Key, value: Array) -> Array:
         for known, moments in self.moments.items():
             if key in (known, next_key(known)) and moments.count:
-                return moments.normalize(value, self.eps, self.clip)
+                return torch.as_tensor(self._apply_moments(moments, stored_array(value)))
         raise UsageError(f"VecNorm has no statistics for {key!r}. Run it in an env, or load its state_dict.")
 
     def get_extra_state(self) -> list[Any]:

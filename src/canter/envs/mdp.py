@@ -1,0 +1,96 @@
+"""From one step to the start of the following one."""
+
+import functools
+from typing import Any
+
+import torch
+from tensordict import LazyStackedTensorDict, TensorDict, TensorDictBase
+from tensordict.utils import is_non_tensor
+
+from canter.core.record import as_keys, key_parts
+
+# Keys as a tree: a name leads to the tree of a group, or to None for the whole entry.
+_Tree = dict[str, Any]
+_NO_KEYS: _Tree = {}
+
+
+def step_mdp(
+    tensordict: TensorDictBase,
+    next_tensordict: TensorDictBase | None = None,
+    keep_other: bool = True,
+    exclude_reward: bool = True,
+    exclude_done: bool = False,
+    exclude_action: bool = True,
+    reward_keys: Any = "reward",
+    done_keys: Any = "done",
+    action_keys: Any = "action",
+) -> TensorDictBase:
+    """What `tensordict["next"]` holds, as the start of the following step. Tensors are shared, groups are not.
+
+    Args:
+        next_tensordict: if given, it is updated with the result and returned.
+        keep_other: also keep the entries that have no counterpart under `next`.
+    """
+    try:
+        following = tensordict["next"]
+    except KeyError:
+        raise KeyError("step_mdp needs a step with 'next' in it, as env.step returns.") from None
+    dropped, actions = _key_trees(
+        (exclude_reward, exclude_done, exclude_action),
+        frozenset(reward_keys) if type(reward_keys) is list else reward_keys,
+        frozenset(done_keys) if type(done_keys) is list else done_keys,
+        frozenset(action_keys) if type(action_keys) is list else action_keys,
+    )
+    result = _merge(following, tensordict, dropped, None if keep_other else actions)
+    return result if next_tensordict is None else next_tensordict.update(result)
+
+
+@functools.lru_cache(maxsize=256)
+def _key_trees(excluded: tuple[bool, bool, bool], *groups: Any) -> tuple[_Tree, _Tree]:
+    """The keys to drop, and the action keys to keep."""
+    dropped: _Tree = {"next": None}
+    actions: _Tree = {}
+    for exclude, keys, kept in zip(excluded, groups, ({}, {}, actions), strict=True):
+        for key in as_keys(keys):
+            *path, name = key_parts(key)
+            node = dropped if exclude else kept
+            for part in path:
+                node = node.setdefault(part, {})
+                if node is None:
+                    break
+            else:
+                node[name] = None
+    return dropped, actions
+
+
+def _merge(new: Any, old: Any, dropped: _Tree, kept: _Tree | None) -> Any:
+    """`new` and what it lacks of `old`, without `dropped`. Of `old`, only `kept` counts, unless that is None."""
+    if type(new) is not TensorDict and isinstance(new, LazyStackedTensorDict):
+        # Its members may differ in keys and shapes.
+        olds = [None] * len(new.tensordicts) if old is None else old.unbind(new.stack_dim)
+        parts = [_merge(*pair, dropped, kept) for pair in zip(new.tensordicts, olds, strict=True)]
+        return LazyStackedTensorDict(*parts, stack_dim=new.stack_dim)
+    # `exclude` is the cheapest public way to a new container, as long as it is given some key.
+    result = new.exclude("", *[name for name, inner in dropped.items() if inner is None])
+    later = dict(result.items())
+    earlier = _NO_KEYS if old is None or kept == _NO_KEYS else dict(old.items())
+    for name in earlier if kept is None else kept:
+        if name not in later and name in earlier and (inner := dropped.get(name, _NO_KEYS)) is not None:
+            value = earlier[name]
+            if type(value) is not torch.Tensor and _is_group(value):
+                value = _merge(value.empty(), value, inner, kept and kept[name])
+                if value.is_empty():
+                    continue
+            result.set(name, value)
+    for name, value in later.items():
+        if type(value) is not torch.Tensor and _is_group(value):
+            before = earlier.get(name)
+            before = before if before is not None and _is_group(before) else None
+            result.set(
+                name, _merge(value, before, dropped.get(name, _NO_KEYS), kept and kept.get(name, _NO_KEYS))
+            )
+    return result
+
+
+def _is_group(value: Any) -> bool:
+    return type(value) is TensorDict or (isinstance(value, TensorDictBase) and not is_non_tensor(value))
