@@ -13,7 +13,7 @@ def pool_sizes():
     return [pool["num_threads"] for pool in pools if pool["user_api"] == "blas"], torch.get_num_threads()
 
 
-def test_thread_count_grows_with_the_work_up_to_the_usable_cores(monkeypatch):
+def test_thread_count_grows_with_the_work_up_to_theusable_cores(monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(6), raising=False)
     assert thread_count([4, 64, 64, 2], 256) == thread_count([3, 256, 256, 1], 1) == 1
     assert 1 < thread_count([3, 256, 256, 1], 256) <= 6

@@ -22,6 +22,11 @@ def vector_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
     return _compile(function, fastmath=_REORDERING)
 
 
+def load_compiler() -> None:
+    """Do numba's own start-up now, which the first kernel to be called would otherwise pay for."""
+    numba.core.registry.cpu_target.target_context.refresh()
+
+
 def _compile(function: Callable[..., Any], fastmath: bool | set[str]) -> Callable[..., Any]:
     options = {"nogil": True, "error_model": "numpy", "fastmath": fastmath}
     try:

@@ -64,7 +64,10 @@ class EnvBase(Specified):
 
     def restart_ended(self, state: Record) -> None:
         """Reset the rows of `state` that are done, in place."""
-        mask = arrays.to_host(state["done"]).reshape(-1).copy()
+        self.restart_rows(state, arrays.to_host(state["done"]).reshape(-1).copy())
+
+    def restart_rows(self, state: Record, mask: np.ndarray) -> None:
+        """Reset the rows of `state` where `mask` holds, in place. The mask covers all rows that are done."""
         fresh = self.reset_rows(mask, {})
         if 0 in mask.tobytes():
             cleared = arrays.zeros(state["done"].shape, state["done"])

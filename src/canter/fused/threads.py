@@ -17,7 +17,7 @@ _WORK_PER_THREAD = 2_000_000
 def thread_count(layer_sizes: Sequence[int], rows: int) -> int:
     """Threads for `rows` rows through layers of these widths, the input's first."""
     largest = max((rows * fan_in * width for fan_in, width in itertools.pairwise(layer_sizes)), default=0)
-    return max(1, min(largest // _WORK_PER_THREAD, _usable_cores()))
+    return max(1, min(largest // _WORK_PER_THREAD, usable_cores()))
 
 
 @contextlib.contextmanager
@@ -37,5 +37,5 @@ def limited_threads(blas: int, torch_threads: int) -> Iterator[None]:
         torch.set_num_threads(before)
 
 
-def _usable_cores() -> int:
+def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

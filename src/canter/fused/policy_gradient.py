@@ -1,4 +1,4 @@
-"""One PPO update without autograd."""
+"""One update of PPO, A2C or REINFORCE without autograd."""
 
 import math
 
@@ -19,9 +19,10 @@ _LEAST_ADVANTAGE_STD = 1e-6
 _MAX_LOG_RATIO = 40.0
 
 
-class FusedPPO:
+class FusedPolicyGradient:
     """The gradient of `ClipPPOLoss(loss_critic_type="l2")`, and an optimiser step (Schulman et al., 2017).
 
+    Without a `clip_epsilon` it is that of `A2CLoss`, and so, with no entropy bonus, that of `ReinforceLoss`.
     The actor gives logits when `log_std` is None, and otherwise the mean of a diagonal Gaussian.
     `clip_epsilon`, `entropy_coeff` and `critic_coeff` may be changed between updates.
     """
@@ -33,7 +34,7 @@ class FusedPPO:
         log_std: nn.Parameter | None,
         optimizer: FusedAdam,
         *,
-        clip_epsilon: float = 0.2,
+        clip_epsilon: float | None = None,
         entropy_coeff: float = 0.01,
         critic_coeff: float = 1.0,
         normalize_advantage: bool = False,
@@ -67,10 +68,15 @@ class FusedPPO:
         log_prob, entropy = self._head.evaluate(self._actor.forward(observation), action, mask)
         if self.normalize_advantage and len(advantage) > 1:
             standardize(advantage)
-        log_prob_grad = np.empty_like(log_prob)
-        loss_objective, kl_approx, clip_fraction = _clipped_surrogate(
-            log_prob, old_log_prob, advantage, float(self.clip_epsilon), log_prob_grad
-        )
+        if self.clip_epsilon is None:
+            log_prob_grad = (advantage / -len(advantage)).astype(log_prob.dtype, copy=False)
+            figures = {"loss_objective": float(log_prob_grad @ log_prob)}
+        else:
+            log_prob_grad = np.empty_like(log_prob)
+            objective, kl_approx, clip_fraction = _clipped_surrogate(
+                log_prob, old_log_prob, advantage, float(self.clip_epsilon), log_prob_grad
+            )
+            figures = {"loss_objective": objective, "kl_approx": kl_approx, "clip_fraction": clip_fraction}
         self._actor.backward(self._head.backward(log_prob_grad, -float(self.entropy_coeff)))
 
         value = self._critic.forward(observation)
@@ -78,13 +84,10 @@ class FusedPPO:
         loss_critic = squared_error(value, value_target, float(self.critic_coeff), value_grad)
         self._critic.backward(value_grad)
 
-        return {
-            "loss_objective": loss_objective,
+        return figures | {
             "loss_critic": loss_critic,
             "loss_entropy": -self.entropy_coeff * entropy,
             "entropy": entropy,
-            "kl_approx": kl_approx,
-            "clip_fraction": clip_fraction,
             "grad_norm": self.optimizer.step(),
         }
 
@@ -92,7 +95,7 @@ class FusedPPO:
 def _minibatch(batch: Record, rows: np.ndarray) -> list[np.ndarray]:
     """Copies of `rows` of the entries in `_KEYS`, and then of the mask or None."""
     if missing := [key for key in _KEYS if key not in batch]:
-        raise UsageError(f"The batch lacks {missing}. A PPO update needs {list(_KEYS)}.")
+        raise UsageError(f"The batch lacks {missing}. An update needs {list(_KEYS)}.")
     rows = np.asarray(rows)
     if rows.ndim != 1 or not len(rows) or rows.dtype.kind not in "iu":
         raise UsageError(f"rows must list one or more indices, not {rows.dtype} of shape {list(rows.shape)}.")

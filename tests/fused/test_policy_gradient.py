@@ -11,7 +11,7 @@ from torch.distributions import Categorical, Independent, Normal
 
 from canter.core.errors import UsageError
 from canter.fused.adam import FusedAdam
-from canter.fused.ppo import FusedPPO
+from canter.fused.policy_gradient import FusedPolicyGradient
 from canter.modules import MLP, IndependentNormal, MaskedCategorical, ProbabilisticActor, ValueOperator
 from canter.objectives import ClipPPOLoss
 
@@ -49,7 +49,9 @@ def make_batch(networks, kind, size=200):
 
 def make_learner(networks, **settings):
     optimizer = FusedAdam(networks.parameters(), 3e-3, eps=1e-5, max_grad_norm=0.5)
-    return FusedPPO(networks.actor, networks.critic, networks.log_std, optimizer, **SETTINGS | settings)
+    return FusedPolicyGradient(
+        networks.actor, networks.critic, networks.log_std, optimizer, **SETTINGS | settings
+    )
 
 
 def paper_loss(networks, batch, normalize_advantage):
@@ -228,9 +230,13 @@ def test_missing_keys_and_bad_rows_are_refused():
 def test_networks_that_would_train_wrongly_are_refused():
     networks = Networks("gaussian")
     with pytest.raises(UsageError, match="log_std"):
-        FusedPPO(networks.actor, networks.critic, networks.log_std, FusedAdam(networks.actor.parameters(), 1))
+        FusedPolicyGradient(
+            networks.actor, networks.critic, networks.log_std, FusedAdam(networks.actor.parameters(), 1)
+        )
     with pytest.raises(UsageError, match="one value"):
-        FusedPPO(networks.critic, networks.actor, networks.log_std, FusedAdam(networks.parameters(), 1))
+        FusedPolicyGradient(
+            networks.critic, networks.actor, networks.log_std, FusedAdam(networks.parameters(), 1)
+        )
     networks.critic = nn.Sequential(networks.actor[0], nn.Linear(19, 1))
     with pytest.raises(UsageError, match="share"):
         make_learner(networks)

@@ -1,0 +1,5 @@
+import sys
+
+from canter.cli import main
+
+sys.exit(main())

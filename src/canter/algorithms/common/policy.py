@@ -1,0 +1,91 @@
+"""A trained policy, whole: from the env's observations to the env's actions."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import Tensor, nn
+
+from canter.algorithms.common.actors import ActorNetwork
+from canter.algorithms.common.interface import Interface
+from canter.core.moments import RunningMoments
+from canter.core.record import Key, Record
+
+OBSERVATION_EPS = 1e-8
+OBSERVATION_CLIP = 10.0
+
+
+class Policy(nn.Module):
+    """The normaliser, the actor and the scaling of actions, in one module.
+
+    `forward` takes one batched tensor for each of `input_keys`, as the env gives it, and returns the
+    deterministic action that the env takes. When there are several `output_keys`, it returns a tuple.
+    """
+
+    mean: Tensor
+    deviation: Tensor
+
+    def __init__(self, interface: Interface, actor: ActorNetwork, normalizes: bool) -> None:
+        super().__init__()
+        self.interface, self.actor = interface, actor
+        self.normalizes = normalizes and interface.features.vector_size > 0
+        size = interface.features.vector_size * self.normalizes
+        self.register_buffer("mean", torch.zeros(size, dtype=torch.float64))
+        self.register_buffer("deviation", torch.ones(size, dtype=torch.float64))
+        self._observation_starts = _starts(interface.observation_codec.keys, interface.observation_space)
+        self._action_starts = _starts(interface.action_codec.keys, interface.action_space)
+        self.input_keys = list(interface.observation_codec.keys)
+        if interface.mask_key and interface.mask_key not in self.input_keys:
+            self.input_keys.append(interface.mask_key)
+        self.output_keys = list(interface.action_codec.keys)
+        if actor.memory:
+            self.input_keys.append("recurrent_state")
+            self.output_keys.append(("next", "recurrent_state"))
+
+    def take_statistics(self, moments: RunningMoments) -> None:
+        self.mean.copy_(torch.from_numpy(moments.mean))
+        self.deviation.copy_(torch.from_numpy(moments.deviation(OBSERVATION_EPS)))
+
+    def act(self, features: Record, explore: bool = False) -> Record:
+        """The actor's own action, for tensors of `Features` that are not yet normalised."""
+        if self.normalizes:
+            standard = (features["observation"] - self.mean) / self.deviation
+            features = features | {"observation": standard.float().clamp(-OBSERVATION_CLIP, OBSERVATION_CLIP)}
+        return self.actor.act(features, explore)
+
+    def decide(self, step: Record, explore: bool = False) -> Record:
+        """The entries of `output_keys` for those of `input_keys`, with choices counted from 0."""
+        features = self.interface.features(step)
+        if self.actor.memory:
+            features["recurrent_state"] = step["recurrent_state"]
+        acted = self.act(features, explore)
+        return acted | self.interface.actions(acted["action"])
+
+    def forward(self, *inputs: Tensor) -> Any:
+        step = dict(zip(self.input_keys, inputs, strict=True))
+        step |= {
+            key: step[key] - start.to(step[key].device) for key, start in self._observation_starts.items()
+        }
+        decided = self.decide(step)
+        decided |= {
+            key: decided[key] + start.to(decided[key].device) for key, start in self._action_starts.items()
+        }
+        if self.interface.one_hot_action:
+            key = self.output_keys[0]
+            decided[key] = nn.functional.one_hot(decided[key], self.interface.actions.size)
+        outputs = tuple(decided[key] for key in self.output_keys)
+        return outputs[0] if len(outputs) == 1 else outputs
+
+
+def _starts(keys: list[Key], space: spaces.Space) -> dict[Key, Tensor]:
+    """The first option of each choice that does not count from 0."""
+    starts = zip(keys, (getattr(leaf, "start", 0) for leaf in _leaves(space)), strict=True)
+    return {key: torch.tensor(np.asarray(start, np.int64)) for key, start in starts if np.any(start)}
+
+
+def _leaves(space: spaces.Space) -> list[spaces.Space]:
+    if not isinstance(space, spaces.Dict | spaces.Tuple):
+        return [space]
+    members = space.values() if isinstance(space, spaces.Dict) else space
+    return [leaf for member in members for leaf in _leaves(member)]

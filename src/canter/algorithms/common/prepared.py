@@ -1,0 +1,136 @@
+"""An env as a network sees it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from canter.algorithms.common.interface import Interface
+from canter.core import arrays, snapshot
+from canter.core.errors import EnvOutputError
+from canter.core.jit import kernel
+from canter.core.record import Key, Record
+from canter.core.specs import Binary, Bounded, Categorical, Composite, Unbounded
+from canter.envs import EnvBase
+from canter.envs.transforms.base import EpisodeTransform
+
+
+class Prepare(EpisodeTransform):
+    """Gives `Features` in place of observations, and takes a network's `Actions`, all as NumPy arrays.
+
+    It stops at the first value that no network could learn from, and names its key and frame.
+    """
+
+    def __init__(self, interface: Interface) -> None:
+        super().__init__()
+        self._interface, self._features, self._actions = interface, interface.features, interface.actions
+        specs = interface.observation_codec.spec.leaves()
+        self._float_keys = [*(key for key, spec in specs.items() if spec.dtype.is_floating_point), "reward"]
+        # Plain containers, since setting an attribute of a module is slow.
+        self._frames = [0]
+        self._inner_step: Record = {}  # What the env gave last, which its own transforms may need back.
+
+    def describe(self, env: EnvBase) -> None:
+        rows, features, actions = env.batch_size, self._features, self._actions
+        specs: dict[str, Any] = {
+            key: Unbounded((*rows, *features.shapes[key]), dtype=features.dtypes[key])
+            for key in features.keys
+        }
+        env.action_masks, env.array_device = {}, None
+        if self._interface.mask_key:
+            specs["action_mask"] = Binary(actions.size, (*rows, actions.size), dtype=arrays.torch_dtype(bool))
+            env.action_masks = {"action": "action_mask"}
+        env.device, env.observation_spec = None, Composite(specs, shape=rows)
+        env.done_spec, env.state_spec = Composite(shape=rows), Composite(shape=rows)
+        env.action_spec = (
+            Categorical(actions.size, rows) if actions.discrete else Bounded(-1, 1, (*rows, actions.size))
+        )
+
+    def reset_rows(self, env: EnvBase, mask: np.ndarray, given: Record, **options: Any) -> Record:
+        step = self._inner_step
+        if step and 0 in mask.tobytes():
+            self._named_by_frame(env.restart_rows, step, mask)
+        else:
+            step.update(self._named_by_frame(env.reset_rows, mask, {}))
+        return self._prepared(step, env)
+
+    def step_rows(self, env: EnvBase, record: Record) -> Record:
+        step = self._inner_step
+        actions = self._actions(record["action"])
+        if self._interface.one_hot_action:
+            actions = {
+                key: np.eye(self._actions.size, dtype=np.int64)[index] for key, index in actions.items()
+            }
+        if env.array_device:
+            actions = {key: arrays.like(action, step["done"]) for key, action in actions.items()}
+        step.update(actions)
+        step.update(self._named_by_frame(env.step_rows, step))
+        outcome = self._prepared(step, env)
+        outcome["reward"] = arrays.to_host(step.pop("reward")).astype(np.float32, copy=False)
+        self._frames[0] += len(outcome["reward"])
+        return outcome
+
+    def _prepared(self, step: Record, env: EnvBase) -> Record:
+        if env.array_device:
+            step = {key: arrays.to_host(array) for key, array in step.items()}
+        for key in self._float_keys:
+            if key in step and (place := _first_non_finite(_as_floats(step[key]))) >= 0:
+                raise self._bad_value(key, step[key], place, "which is not finite")
+        for key, counts in self._features.choices.items():
+            if (place := _first_outside(step[key].reshape(-1, len(counts)).astype(np.int64), counts)) >= 0:
+                raise self._bad_value(
+                    key, step[key], place, "counted from the space's start, which is outside it"
+                )
+        record = self._features(step)
+        record["done"], record["terminated"], record["truncated"] = (
+            step["done"],
+            step["terminated"],
+            step["truncated"],
+        )
+        return record
+
+    def _named_by_frame(self, call: Callable[..., Any], *arguments: Any) -> Any:
+        try:
+            return call(*arguments)
+        except EnvOutputError as error:
+            raise EnvOutputError(f"At frame {self._frames[0] + 1:,}: {error}") from error
+
+    def _bad_value(self, key: Key, array: np.ndarray, place: int, fault: str) -> EnvOutputError:
+        row, *index = map(int, np.unravel_index(place, array.shape))
+        where = f" at index {index}" if array[row].size > 1 else ""
+        return EnvOutputError(
+            f"At frame {self._frames[0] + row + 1:,}: the env gave {key!r} the value {array.flat[place]}{where}, "
+            f"{fault}. Mend the env; `canter check` helps."
+        )
+
+    def get_extra_state(self) -> dict[str, Any]:
+        return {"frames": self._frames[0], "step": snapshot.freeze_record(self._inner_step)}
+
+    def set_extra_state(self, state: dict[str, Any]) -> None:
+        self._frames[0] = state["frames"]
+        self._inner_step = snapshot.thaw_record(state["step"], self.parent and self.parent.array_device)
+
+
+def _as_floats(array: np.ndarray) -> np.ndarray:
+    """As the network gets it: a float64 beyond float32's range is no number to it."""
+    if array.dtype.char != "f":
+        with np.errstate(over="ignore"):
+            array = array.astype(np.float32)
+    return array.ravel()
+
+
+@kernel
+def _first_non_finite(values: np.ndarray) -> int:
+    for place in range(len(values)):
+        if not np.isfinite(values[place]):
+            return place
+    return -1
+
+
+@kernel
+def _first_outside(choices: np.ndarray, counts: np.ndarray) -> int:
+    for row in range(len(choices)):
+        for column in range(len(counts)):
+            if not 0 <= choices[row, column] < counts[column]:
+                return row * len(counts) + column
+    return -1

@@ -1,0 +1,47 @@
+"""The algorithms by name. Listing them loads none of them."""
+
+import importlib
+from typing import TYPE_CHECKING, Literal, NamedTuple
+
+from canter.core.errors import UsageError, suggest
+
+if TYPE_CHECKING:
+    from canter.algorithms.common.algorithm import Algorithm
+
+ActionKind = Literal["discrete", "continuous", "unbounded continuous"]
+_ANY: tuple[ActionKind, ...] = ("discrete", "continuous", "unbounded continuous")
+
+
+class Entry(NamedTuple):
+    class_name: str
+    summary: str
+    actions: tuple[ActionKind, ...]
+
+
+ALGORITHMS = {
+    "ppo": Entry("PPO", "proximal policy optimisation: the first one to try", _ANY),
+    "a2c": Entry("A2C", "advantage actor-critic: one update for each short rollout", _ANY),
+    "reinforce": Entry("Reinforce", "the plain policy gradient, with a baseline", _ANY),
+}
+
+
+def algorithm_entry(name: str) -> Entry:
+    if name not in ALGORITHMS:
+        hint = suggest(str(name), ALGORITHMS)
+        raise UsageError(f"There is no algorithm {name!r}.{hint} The algorithms are {', '.join(ALGORITHMS)}.")
+    return ALGORITHMS[name]
+
+
+def algorithm_class(name: str) -> "type[Algorithm]":
+    class_name = algorithm_entry(name).class_name
+    return getattr(importlib.import_module(f"{__package__}.{name}"), class_name)
+
+
+def fitting_algorithms(kind: ActionKind) -> list[str]:
+    return [name for name, entry in ALGORITHMS.items() if kind in entry.actions]
+
+
+def require_fit(name: str, kind: ActionKind) -> None:
+    if kind not in algorithm_entry(name).actions:
+        fitting = ", ".join(fitting_algorithms(kind))
+        raise UsageError(f"{name} cannot take this env's {kind} actions. These can: {fitting}.")

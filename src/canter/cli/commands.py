@@ -1,0 +1,108 @@
+"""Each command calls the library and prints. They import it themselves, since that takes seconds."""
+
+import json
+import shlex
+import statistics
+import sys
+import textwrap
+import typing
+from collections.abc import Mapping
+from typing import Any
+
+from canter.algorithms.common.options import Option, flag, options_of, read_options
+from canter.algorithms.common.settings import Settings
+from canter.algorithms.registry import ALGORITHMS, algorithm_class
+
+
+def run_train(algorithm: str, env: str, settings: dict[str, list[str]], as_json: bool, **places: Any) -> None:
+    kind = algorithm_class(algorithm).Settings
+    options = options_of(kind)
+    values = dict(_flag_value(name, words, options) for name, words in settings.items())
+    from canter.runs import train
+
+    _print_trained(train(algorithm, env, **places, **read_options(kind, values, algorithm)), as_json)
+
+
+def run_resume(run: str, frames: Any, as_json: bool) -> None:
+    from canter.runs import resume
+
+    _print_trained(resume(run, frames=frames), as_json)
+
+
+def run_eval(run: str, as_json: bool, **options: Any) -> None:
+    from canter.runs import evaluate
+
+    result = evaluate(run, **options)
+    text = f"Return {result['return']:,.2f} ± {result['std']:,.2f} over {result['episodes']} episodes."
+    print(json.dumps(result) if as_json else text)
+
+
+def run_check(env: str, env_args: list[str]) -> None:
+    from canter.algorithms.registry import fitting_algorithms
+    from canter.envs import check_env_specs
+    from canter.runs.sources import env_source
+
+    source = env_source(env, options_of(Settings)["env_args"].read(env_args))
+    with source.make_batch(1) as batch:
+        check_env_specs(batch)
+    print(f"{env} keeps to its spaces.")
+    print(f"  observes {source.interface.observation_space}\n  takes    {source.interface.action_space}")
+    print(f"Next: canter train {fitting_algorithms(source.interface.actions.kind)[0]} {shlex.quote(env)}")
+
+
+def run_list(algorithm: str | None) -> None:
+    if algorithm is None:
+        for name, entry in ALGORITHMS.items():
+            print(f"{name:<10} {entry.summary}")
+        print("\n`canter list ALGO` shows an algorithm's settings.")
+        return
+    options = options_of(algorithm_class(algorithm).Settings)
+    from canter.runs.config import presets
+
+    print(f"{algorithm}: {ALGORITHMS[algorithm].summary}\n\nSettings, with their plain defaults:")
+    for option in options.values():
+        choices = (
+            f" ({', '.join(typing.get_args(option.type))})"
+            if typing.get_origin(option.type) is typing.Literal
+            else ""
+        )
+        usage = f"  {flag(option.name)} {_shown(option.default)}".ljust(33)
+        print(
+            textwrap.fill(option.help + choices, 110, initial_indent=f"{usage} ", subsequent_indent=" " * 34)
+        )
+    print(
+        "\nA true or false setting is also --NAME or --no-NAME. An env's spaces and its preset change some defaults."
+    )
+    print(f"Presets: {', '.join(presets(algorithm)) or 'none'}.")
+
+
+def _flag_value(name: str, words: list[str], options: Mapping[str, Option]) -> tuple[str, Any]:
+    switch = options.get(name.removeprefix("no_"))
+    if switch and switch.type is bool and not words:
+        return switch.name, switch.name == name
+    return name, words if name == "env_args" else " ".join(words)
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, tuple | dict):
+        return " ".join(map(str, value))
+    return str(value).lower()
+
+
+def _print_trained(trained: Any, as_json: bool) -> None:
+    agents = trained if isinstance(trained, list) else [trained]
+    text = sys.stderr if as_json else sys.stdout
+    for summary in (agent.summary for agent in agents):
+        work = f"{summary['frames']:,} frames in {summary['train_seconds']:,.1f} s"
+        print(f"{summary['run']}: return {summary['return']:,.2f} after {work}.", file=text)
+    if isinstance(trained, list):
+        runs = [agent.summary for agent in agents]
+        totals = {name: sum(run[name] for run in runs) for name in ("frames", "updates", "train_seconds")}
+        median = statistics.median(run["return"] for run in runs)
+        summary = summary | totals | {"run": str(agents[0].run.parent), "return": median, "runs": runs}
+    print(
+        f"Next: canter {'plot' if isinstance(trained, list) else 'eval'} {shlex.quote(summary['run'])}",
+        file=text,
+    )
+    if as_json:
+        print(json.dumps(summary))

@@ -1,0 +1,106 @@
+"""The command line. It loads no algorithm, so that `canter --help` is quick."""
+
+import argparse
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import canter
+from canter.algorithms.registry import ALGORITHMS
+from canter.core.errors import UsageError, suggest
+
+_ENV_HELP = "a Gymnasium id, gym:ID, dm_control:DOMAIN/TASK or module:callable"
+_RUN_HELP = "a folder that `canter train` wrote"
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}. See `{self.prog} --help`.")
+
+
+def parse(arguments: Sequence[str]) -> argparse.Namespace:
+    """The command and its options. For `train`, `settings` maps each further flag to its words."""
+    parser = _Parser(
+        prog="canter",
+        description="Fast, small reinforcement learning.",
+        epilog="Start with: canter train ppo CartPole-v1",
+    )
+    parser.add_argument("--version", action="version", version=f"canter {canter.__version__}")
+    subparsers = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    _add_commands(subparsers)
+    name, *rest = arguments or ["--help"]
+    if not name.startswith("-") and name not in subparsers.choices:
+        raise UsageError(
+            f"There is no command {name!r}.{suggest(name, subparsers.choices)} See `canter --help`."
+        )
+    if name == "train" and rest[:1] and rest[0] in ALGORITHMS and {"-h", "--help"} & set(rest):
+        return parser.parse_args(["list", rest[0]])
+    if name != "train":
+        return parser.parse_args([name, *rest])
+    if not {"-h", "--help"} & set(rest) and any(word.startswith("--") for word in rest[:2]):
+        raise UsageError("Name the algorithm and the env first: canter train ALGO ENV [flags].")
+    options, further = parser.parse_known_args(arguments)
+    options.settings = _group_by_flag(further)
+    return options
+
+
+def _add_commands(subparsers: Any) -> None:
+    def command(name: str, summary: str, **options: Any) -> Any:
+        return subparsers.add_parser(name, help=summary, description=summary, allow_abbrev=False, **options)
+
+    def add_json(parser: Any) -> None:
+        parser.add_argument(
+            "--json", action="store_true", dest="as_json", help="print the result as one JSON object"
+        )
+
+    def add_best(parser: Any) -> None:
+        parser.add_argument(
+            "--best", action="store_true", help="take the best evaluated policy, not the last"
+        )
+
+    train = command(
+        "train", "train an agent", epilog="Every setting is a flag too: `canter list ALGO` shows them."
+    )
+    train.add_argument("algorithm", metavar="ALGO", help=", ".join(ALGORITHMS))
+    train.add_argument("env", metavar="ENV", help=_ENV_HELP)
+    train.add_argument("--out", metavar="DIR", help="the run's folder; by default a new one under runs/")
+    train.add_argument("--config", metavar="FILE.toml", help="settings, which flags override")
+    train.add_argument("--seeds", nargs="+", metavar="N", help="train once for each seed, into DIR/seed-N")
+    add_json(train)
+
+    resume = command("resume", "go on from a run's last checkpoint")
+    resume.add_argument("run", metavar="RUN", help=_RUN_HELP)
+    resume.add_argument("--frames", metavar="TOTAL", help="a new total of frames")
+    add_json(resume)
+
+    evaluate = command("eval", "score a run's policy on deterministic episodes")
+    evaluate.add_argument("run", metavar="RUN", help=_RUN_HELP)
+    evaluate.add_argument("--episodes", type=int, default=100, metavar="N", help="default 100")
+    evaluate.add_argument("--seed", type=int, default=0, metavar="N", help="default 0")
+    evaluate.add_argument("--env", metavar="ENV", help="another env with the same spaces")
+    add_best(evaluate)
+    add_json(evaluate)
+
+    check = command("check", "step an env at random, and hold what it gives to its spaces")
+    check.add_argument("env", metavar="ENV", help=_ENV_HELP)
+    check.add_argument("--env-args", nargs="+", default=[], metavar="KEY=VALUE", help="the env's arguments")
+
+    listing = command("list", "show the algorithms, or the settings of one")
+    listing.add_argument("algorithm", metavar="ALGO", nargs="?")
+
+
+def _group_by_flag(words: Sequence[str]) -> dict[str, list[str]]:
+    """Which flags exist depends on the algorithm, so their values are read later, as a config file's are."""
+    groups: dict[str, list[str]] = {}
+    values = None
+    for word in words:
+        if word.startswith("--"):
+            name, equals, value = word[2:].partition("=")
+            name = name.replace("-", "_")
+            # Pairs add up; for any other flag the last one counts.
+            values = groups[name] = groups.get(name, []) if name == "env_args" else []
+            values += [value] * bool(equals)
+        elif values is None:
+            raise UsageError(f"{word!r} belongs to no flag. Write settings as --name VALUE.")
+        else:
+            values.append(word)
+    return groups

@@ -1,0 +1,115 @@
+"""A run's configuration, and the TOML files that hold settings."""
+
+import codecs
+import dataclasses
+import importlib.metadata
+import platform
+import tomllib
+from dataclasses import dataclass
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+import canter
+from canter.algorithms.common.options import literal, read_options
+from canter.algorithms.registry import algorithm_class
+from canter.core.errors import UsageError
+
+FORMAT = 1
+PYTHON_OBJECT = "<object>"  # The `network` of a run that cannot import its torso by itself.
+_DESCRIPTION_KEYS = ("format", "algorithm", "env", "versions")
+_LIBRARIES = ("torch", "tensordict", "numpy", "numba", "gymnasium")
+
+
+@dataclass(frozen=True)
+class RunConfig:
+    algorithm: str
+    env: str
+    settings: Any
+
+    def changed(self, **changes: Any) -> "RunConfig":
+        return dataclasses.replace(self, settings=dataclasses.replace(self.settings, **changes))
+
+    def to_toml(self) -> str:
+        values = {
+            field.name: getattr(self.settings, field.name) for field in dataclasses.fields(self.settings)
+        }
+        values["env_args"] = [_spelled(key, value) for key, value in values["env_args"].items()]
+        versions = {"canter": canter.__version__, "python": platform.python_version()}
+        versions |= {name: importlib.metadata.version(name) for name in _LIBRARIES}
+        stored = {
+            name: "none" if value is None else value for name, value in values.items()
+        }  # TOML has no None.
+        return tomli_w.dumps(
+            {"format": FORMAT, "algorithm": self.algorithm, "env": self.env, **stored, "versions": versions}
+        )
+
+    @classmethod
+    def from_file(cls, path: Path) -> "RunConfig":
+        values = _read_toml(path)
+        if missing := [key for key in ("format", "algorithm", "env") if key not in values]:
+            raise UsageError(f"{path} is not the config of a run: it has no {missing[0]!r}.")
+        settings = algorithm_class(values["algorithm"]).Settings(
+            **_settings_in(values, values["algorithm"], path)
+        )
+        return cls(values["algorithm"], values["env"], settings)
+
+
+def read_config_file(path: Path, algorithm: str) -> dict[str, Any]:
+    """The settings in a user's file, or in a run's `config.toml`."""
+    values = _read_toml(path)
+    if values.get("algorithm", algorithm) != algorithm:
+        raise UsageError(
+            f"{path} is for {values['algorithm']}, not for {algorithm}. Remove its `algorithm` to use it anyway."
+        )
+    return _settings_in(values, algorithm, path)
+
+
+def presets(algorithm: str) -> dict[str, dict[str, Any]]:
+    """The algorithm's tuned settings, by env."""
+    file = resources.files(__package__) / "presets" / f"{algorithm}.toml"
+    tables = tomllib.loads(file.read_text("utf-8")) if file.is_file() else {}
+    settings = algorithm_class(algorithm).Settings
+    return {env: read_options(settings, table, algorithm) for env, table in tables.items()}
+
+
+def _settings_in(values: dict[str, Any], algorithm: str, path: Path) -> dict[str, Any]:
+    if values.get("format", FORMAT) not in range(1, FORMAT + 1):
+        raise UsageError(
+            f"{path} has format {values['format']}, and this canter reads up to {FORMAT}. Upgrade canter."
+        )
+    given = {name: value for name, value in values.items() if name not in _DESCRIPTION_KEYS}
+    try:
+        return read_options(algorithm_class(algorithm).Settings, given, algorithm)
+    except UsageError as error:
+        raise UsageError(f"In {path}: {error}") from None
+
+
+def _read_toml(path: Path) -> dict[str, Any]:
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise UsageError(f"The config file {path} cannot be read: {error.strerror}.") from None
+    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError:
+        text = data.decode("cp1252", "replace")
+    try:
+        return tomllib.loads("\n".join(text.splitlines()))
+    except tomllib.TOMLDecodeError as error:
+        raise UsageError(
+            f'{path} is not TOML: {error}. Write lines such as lr = 0.001 or backend = "torch".'
+        ) from None
+
+
+def _spelled(key: str, value: Any) -> str:
+    text = value if isinstance(value, str) and literal(value) == value else repr(value)
+    if type(literal(text)) is not type(value):
+        raise UsageError(
+            f"env_args[{key!r}] is a {type(value).__name__}, which a run's config cannot hold. "
+            "Give numbers, text and lists of them, or a function that makes the env."
+        )
+    return f"{key}={text}"

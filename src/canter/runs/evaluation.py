@@ -1,0 +1,90 @@
+"""Scores a policy on whole episodes."""
+
+import warnings
+from collections.abc import Iterator
+
+import numpy as np
+
+from canter.algorithms.common.interface import Interface
+from canter.algorithms.common.policy import Policy
+from canter.algorithms.common.prepared import Prepare
+from canter.collectors.flat import FlatCollector
+from canter.core.errors import UsageError
+from canter.core.record import Record, to_array, to_tensor
+from canter.core.seeding import derive_seed
+from canter.envs import StepCounter, TransformedEnv
+from canter.runs.sources import EnvSource
+from canter.runs.streams import private_streams
+
+_MOST_ENVS = 25
+_STEPS_PER_CHUNK = 20
+# In an env with no known time limit, a deterministic policy could go round in circles for ever.
+LONGEST_EPISODE = 10_000
+
+
+def episode_returns(policy: Policy, source: EnvSource, episodes: int, seed: int) -> list[float]:
+    """The returns of `episodes` deterministic episodes in the real env.
+
+    Each env plays a number of episodes that is fixed beforehand. Taking the first ones to end instead would
+    favour short episodes.
+    """
+    require_same_interface(policy.interface, source)
+    with private_streams(seed), source.make_batch(min(episodes, _MOST_ENVS)) as base:
+        env = TransformedEnv(base, Prepare(policy.interface), auto_unwrap=False)
+        if not source.has_time_limit:
+            env.append_transform(StepCounter(LONGEST_EPISODE))
+        if policy.actor.memory:
+            env.append_transform(policy.actor.memory.make_tensordict_primer())
+        env.set_seed(derive_seed(seed, "evaluation"))
+        wanted = [(episodes + row) // env.num_rows for row in range(env.num_rows)]
+        returns: list[list[float]] = [[] for _ in wanted]
+        missing, cut_short = episodes, 0
+        for row, total, length in _ended_episodes(policy, FlatCollector(env)):
+            if len(returns[row]) < wanted[row]:
+                returns[row].append(total)
+                cut_short += length == LONGEST_EPISODE and not source.has_time_limit
+                if not (missing := missing - 1):
+                    break
+    if cut_short:
+        warnings.warn(
+            f"{cut_short} of {episodes} episodes were cut off after {LONGEST_EPISODE:,} steps.", stacklevel=2
+        )
+    return [total for row in returns for total in row]
+
+
+def require_same_interface(interface: Interface, source: EnvSource) -> None:
+    theirs = source.interface
+    shapes = [
+        [(key, spec.shape) for key, spec in side.observation_codec.spec.leaves().items()]
+        for side in (interface, theirs)
+    ]
+    if shapes[0] != shapes[1] or interface.features.shapes != theirs.features.shapes:
+        raise UsageError(
+            f"The agent observes {interface.observation_space}, "
+            f"but {source.name} gives {theirs.observation_space}."
+        )
+    if interface.action_space != theirs.action_space or interface.mask_key != theirs.mask_key:
+        masks = [" with a mask" * bool(side.mask_key) for side in (interface, theirs)]
+        raise UsageError(
+            f"The agent acts in {interface.action_space}{masks[0]}, "
+            f"but {source.name} takes {theirs.action_space}{masks[1]}."
+        )
+
+
+def _ended_episodes(policy: Policy, collector: FlatCollector) -> Iterator[tuple[int, float, int]]:
+    """The row, return and length of each episode, as it ends."""
+    keys = [*policy.interface.features.keys, "action_mask", "recurrent_state"]
+
+    def act(record: Record) -> Record:
+        acted = policy.act({key: to_tensor(record[key]) for key in keys if key in record})
+        return {key: to_array(value) for key, value in acted.items()}
+
+    totals, lengths = np.zeros(collector.env.num_rows), np.zeros(collector.env.num_rows, int)
+    while True:
+        chunk = collector.collect(act, _STEPS_PER_CHUNK)
+        for reward, done in zip(chunk["next", "reward"].T[0], chunk["next", "done"].T[0], strict=True):
+            totals += reward
+            lengths += 1
+            for row in done.nonzero()[0].tolist():
+                yield row, float(totals[row]), int(lengths[row])
+                totals[row] = lengths[row] = 0

@@ -1,0 +1,196 @@
+"""The files of a run. `docs/runs.md` gives their format."""
+
+import contextlib
+import itertools
+import json
+import os
+import re
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import filelock
+import safetensors
+import safetensors.torch
+import torch
+
+from canter.algorithms.common.interface import Interface
+from canter.algorithms.common.policy import Policy
+from canter.core.archive import DamagedArchiveError, read_archive, write_archive
+from canter.core.atomic import atomic_write
+from canter.core.errors import UsageError
+from canter.runs.config import FORMAT, RunConfig
+
+_RUN_FILES = ("config.toml", "metrics.jsonl", "policy.safetensors", "best.safetensors", "checkpoint")
+_CHECKPOINT_KIND = "checkpoint"
+
+
+class RunFolder:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path).expanduser()
+        self._config, self._metrics = self.path / "config.toml", self.path / "metrics.jsonl"
+        self._checkpoints = self.path / "checkpoint"
+
+    @classmethod
+    def new_default(cls, algorithm: str, env: str) -> "RunFolder":
+        """A new, empty folder under `runs/`."""
+        stem = f"{algorithm}-{re.sub(r'[^A-Za-z0-9_.-]+', '-', env).strip('-')}"
+        Path("runs").mkdir(exist_ok=True)
+        for number in itertools.count(1):
+            with contextlib.suppress(FileExistsError):
+                (path := Path("runs", f"{stem}-{number}")).mkdir()
+                break
+        return cls(path)
+
+    def runs(self) -> list["RunFolder"]:
+        """This run, or the runs of the seeds that this folder holds."""
+        if self._config.is_file():
+            return [self]
+        seeds = sorted(self.path.glob("seed-*/config.toml"), key=lambda path: (len(str(path)), path))
+        return [RunFolder(config.parent) for config in seeds]
+
+    def refuse_if_used(self) -> None:
+        if self.runs():
+            raise UsageError(
+                f"{self.path} already holds a run. Go on with `canter resume {self.path}`, or choose another --out."
+            )
+        if self.path.exists() and not self.path.is_dir():
+            raise UsageError(f"--out {self.path} is a file. Name a folder.")
+        if taken := [name for name in _RUN_FILES if (self.path / name).exists()]:
+            raise UsageError(
+                f"{self.path} already holds {taken[0]}, which a run would overwrite. Choose another --out."
+            )
+
+    def create(self, config: RunConfig) -> None:
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise UsageError(
+                f"The folder {self.path} cannot be made: {error.strerror}. Choose another --out."
+            ) from None
+        with self.locked():
+            self.refuse_if_used()
+            self.write_config(config)
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """Be the one process that writes this run. The lock ends with the process, however that ends."""
+        lock = filelock.FileLock(self.path / ".lock")
+        try:
+            lock.acquire(timeout=0)
+        except filelock.Timeout:
+            raise UsageError(f"Another process is writing {self.path}. Wait for it, or stop it.") from None
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def read_config(self) -> RunConfig:
+        if self._config.is_file():
+            return RunConfig.from_file(self._config)
+        if seeds := self.runs():
+            raise UsageError(f"{self.path} holds a run for each seed. Name one, such as {seeds[0].path}.")
+        if self.path.is_file():
+            raise UsageError(f"{self.path} is a file. Name the run's folder.")
+        problem = "has no config.toml" if self.path.is_dir() else "does not exist"
+        raise UsageError(f"{self.path} is no run: it {problem}. Name a folder that `canter train` wrote.")
+
+    def write_config(self, config: RunConfig) -> None:
+        with atomic_write(self._config) as file:
+            file.write(config.to_toml().encode())
+
+    def read_metrics(self) -> list[dict[str, Any]]:
+        """The whole rows. A killed run may have left half of one more."""
+        try:
+            return [json.loads(line) for line in self._metric_lines()]
+        except ValueError as error:
+            raise UsageError(
+                f"{self._metrics} is damaged: {error}. Remove the line that is not JSON."
+            ) from None
+
+    def append_metrics(self, row: dict[str, Any]) -> None:
+        with self._metrics.open("ab") as file:
+            file.write(json.dumps(row).encode() + b"\n")
+
+    def keep_metrics(self, rows: int) -> None:
+        """Drop what was logged after the first `rows` rows."""
+        size = sum(map(len, self._metric_lines()[:rows]))
+        with self._metrics.open("ab") as file:
+            file.truncate(size)
+
+    def _metric_lines(self) -> list[bytes]:
+        lines = self._metrics.read_bytes().splitlines(keepends=True) if self._metrics.exists() else []
+        return [line for line in lines if line.endswith(b"\n")]
+
+    def save_checkpoint(self, state: dict[str, Any], frames: int) -> None:
+        """Write a checkpoint, and then drop all others but the one before it."""
+        with self._metrics.open("ab") as file:
+            os.fsync(file.fileno())  # The checkpoint counts on these rows.
+        write_archive(self._checkpoints / f"{frames:012d}.ckpt", state, kind=_CHECKPOINT_KIND, version=FORMAT)
+        for outdated in self._checkpoint_files()[2:]:
+            outdated.unlink()
+
+    def load_checkpoint(self, set_aside: bool = False) -> dict[str, Any] | None:
+        """The newest checkpoint that is whole; None for a run that never started.
+
+        With `set_aside`, newer ones that are damaged are renamed, so that they do not outlive good ones.
+        """
+        damaged: list[tuple[Path, DamagedArchiveError]] = []
+        for path in self._checkpoint_files():
+            try:
+                state = read_archive(path, kind=_CHECKPOINT_KIND, version=FORMAT, mapped=True)
+            except DamagedArchiveError as error:
+                damaged.append((path, error))
+                continue
+            for broken, _ in damaged:
+                warnings.warn(f"{broken} is damaged. Going back to {path.name}.", stacklevel=2)
+                if set_aside:
+                    broken.replace(broken.with_suffix(".damaged"))
+            return state
+        if damaged:
+            raise UsageError(f"No checkpoint of {self.path} is whole. {damaged[0][1]}")
+        if self._metric_lines():
+            raise UsageError(
+                f"{self.path} has lost its checkpoints. Its policy can still be evaluated and exported."
+            )
+        return None
+
+    def _checkpoint_files(self) -> list[Path]:
+        return sorted(self._checkpoints.glob("[0-9]*.ckpt"), reverse=True)
+
+    def policy_file(self, best: bool) -> Path:
+        return self.path / ("best.safetensors" if best else "policy.safetensors")
+
+    def save_policy(self, policy: Policy, frames: int, best: bool = False) -> None:
+        tensors = {
+            name: tensor.cpu().clone(memory_format=torch.contiguous_format)
+            for name, tensor in policy.state_dict().items()
+        }
+        # One entry, because safetensors writes several in a changing order.
+        description = json.dumps(
+            {"format": FORMAT, "frames": frames, "interface": policy.interface.to_json()}
+        )
+        with atomic_write(self.policy_file(best)) as file:
+            file.write(safetensors.torch.save(tensors, {"canter": description}))
+
+    def read_policy(self, best: bool) -> tuple[Interface, dict[str, torch.Tensor]]:
+        path = self.policy_file(best)
+        if not path.is_file():
+            remedy = (
+                "Train with --eval-every to keep one." if best else f"`canter resume {self.path}` writes it."
+            )
+            raise UsageError(f"{self.path} has no {path.name}. {remedy}")
+        try:
+            with safetensors.safe_open(path, "pt") as file:
+                description = json.loads(file.metadata()["canter"])
+                tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+        except (safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
+            raise UsageError(
+                f"{path} is damaged ({error}). `canter resume {self.path}` writes the last policy again."
+            ) from None
+        if description["format"] > FORMAT:
+            raise UsageError(
+                f"{path} has format {description['format']}, and this canter reads up to {FORMAT}. Upgrade canter."
+            )
+        return Interface.from_json(description["interface"]), tensors

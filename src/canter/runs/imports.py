@@ -1,0 +1,62 @@
+"""Finds and calls the user's code, named as `module:callable`."""
+
+import contextlib
+import importlib
+import operator
+import os
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from canter.core.errors import UsageError, suggest
+
+
+def is_import_path(name: str) -> bool:
+    module, colon, attribute = name.partition(":")
+    return bool(colon) and all(part.isidentifier() for part in (*module.split("."), *attribute.split(".")))
+
+
+def import_callable(path: str) -> Callable[..., Any]:
+    """The callable at `module:name`. The module may lie in the working directory."""
+    if not is_import_path(path):
+        raise UsageError(f"{path!r} is not of the form module:callable, such as my_module:make.")
+    module_name, _, name = path.partition(":")
+    if module_name.endswith(".py"):
+        raise UsageError(f"Name the module without .py: {module_name.removesuffix('.py')}:{name}.")
+    if os.getcwd() not in sys.path and "" not in sys.path:
+        sys.path.insert(0, os.getcwd())
+    try:
+        with users_code(f"Importing {module_name}"):
+            module = importlib.import_module(module_name)
+    except UsageError as error:
+        missing = getattr(error.__cause__, "name", None)
+        if isinstance(error.__cause__, ModuleNotFoundError) and f"{module_name}.".startswith(f"{missing}."):
+            raise UsageError(
+                f"There is no module {module_name!r}. Run from its folder, or install it."
+            ) from None
+        raise
+    try:
+        found = operator.attrgetter(name)(module)
+    except AttributeError:
+        raise UsageError(f"{module_name} has no {name!r}.{suggest(name, dir(module))}") from None
+    if not callable(found):
+        raise UsageError(f"{path} is a {type(found).__name__}. Name a function or a class that makes one.")
+    return found
+
+
+@contextlib.contextmanager
+def users_code(action: str) -> Iterator[None]:
+    """Report a failure inside the block as a mistake of the user's, with the line that raised it."""
+    try:
+        yield
+    except UsageError:
+        raise
+    except Exception as error:
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        place = (
+            ""
+            if isinstance(error, SyntaxError)
+            else f" ({os.path.basename(frame.filename)}, line {frame.lineno})"
+        )
+        raise UsageError(f"{action} raised {type(error).__name__}: {error}{place}") from error

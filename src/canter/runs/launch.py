@@ -1,0 +1,199 @@
+"""Starts runs, and starts them again."""
+
+import contextlib
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from canter.algorithms.common.algorithm import Algorithm
+from canter.algorithms.common.options import options_of, read_options
+from canter.algorithms.registry import algorithm_class
+from canter.core.errors import UsageError
+from canter.core.jit import load_compiler
+from canter.fused.threads import limited_threads
+from canter.runs.agent import Agent, Env, users_network
+from canter.runs.config import PYTHON_OBJECT, RunConfig, read_config_file
+from canter.runs.folder import RunFolder
+from canter.runs.planning import fit_to_this_machine, plan_run
+from canter.runs.progress import Reporter
+from canter.runs.sources import EnvSource, env_source
+from canter.runs.streams import private_streams
+from canter.runs.training import Callback, Training
+
+Location = str | os.PathLike[str]
+
+
+def train(
+    algorithm: str,
+    env: Env,
+    *,
+    out: Location | None = None,
+    config: Location | None = None,
+    seeds: Sequence[int] | None = None,
+    network: Any = None,
+    callback: Callback | None = None,
+    progress: bool = True,
+    **settings: Any,
+) -> Any:
+    """Train an agent and return it; with `seeds`, a list of one agent for each.
+
+    Args:
+        env: a name as `canter train` takes it, or a callable that makes a Gymnasium or canter env.
+        out: the run's folder; by default a new one under `runs/`.
+        config: a TOML file of settings, which keywords override.
+        seeds: train once for each, one after another, into `out/seed-N`.
+        network: your own torso: a module, a callable that makes one, or the `module:callable` name of that.
+        callback: called with each row of metrics. It stops the run by returning False.
+        progress: show notes and a progress bar on standard error.
+        settings: those that `canter list ALGORITHM` shows, with underscores.
+    """
+    kind = algorithm_class(algorithm)
+    if network is not None:
+        if not (isinstance(network, str) or callable(network)):
+            raise UsageError(
+                f"network= takes a module, a callable or a module:callable name, not {network!r}."
+            )
+        settings["network"] = network if isinstance(network, str) else PYTHON_OBJECT
+    given = read_config_file(Path(config), algorithm) if config else {}
+    given |= read_options(kind.Settings, settings, algorithm)
+    seed_list = None if seeds is None else _checked_seeds(kind, seeds, settings)
+    if out is not None:
+        RunFolder(out).refuse_if_used()
+    with private_streams():
+        source = env_source(env, given.get("env_args", {}), given.get("action_mask", True))
+    planned, notes = plan_run(algorithm, source, given)
+    configs = [planned] if seed_list is None else [planned.changed(seed=seed) for seed in seed_list]
+
+    agents: list[Agent] = []
+    folders: list[RunFolder] = []
+    for index, run in enumerate(configs):
+        with _built(run, source, network, fresh=True) as built:
+            # Only now that nothing can be refused any more, and for all seeds, so that `resume` finds each.
+            folders = folders or _create_folders(out, configs, seed_list is not None)
+            with folders[index].locked():
+                reporter = _announce(run, folders[index], notes, progress)
+                agents.append(
+                    _finish(
+                        Training(built, source, folders[index], reporter, callback),
+                        run,
+                        source,
+                        folders[index],
+                    )
+                )
+        notes = []
+    return agents[0] if seeds is None else agents
+
+
+def resume(
+    run: Location,
+    *,
+    frames: int | None = None,
+    env: Env | None = None,
+    network: Any = None,
+    callback: Callback | None = None,
+    progress: bool = True,
+) -> Any:
+    """Go on from a run's last checkpoint, and return its agent; for a folder of seeds, a list of agents.
+
+    Args:
+        frames: a new total. Schedules then stretch over it.
+        env: the callable that `train` was given, if it was given one. Likewise `network`.
+    """
+    folder = RunFolder(run)
+    if (runs := folder.runs()) and runs[0] is not folder:
+        return [
+            resume(each.path, frames=frames, env=env, network=network, callback=callback, progress=progress)
+            for each in runs
+        ]
+    stored = folder.read_config()
+    if isinstance(env, str) and env != stored.env:
+        raise UsageError(
+            f"This run trains on {stored.env}. To carry its agent over to {env}, train with --init-from."
+        )
+    with folder.locked():
+        changes = (
+            {} if frames is None else algorithm_class(stored.algorithm).lengthened(stored.settings, frames)
+        )
+        lengthened = stored.changed(**changes)
+        config, notes = fit_to_this_machine(lengthened)
+        checkpoint = folder.load_checkpoint(set_aside=True)
+        with private_streams():
+            source = env_source(env or config.env, config.settings.env_args, config.settings.action_mask)
+        with _built(config, source, network, fresh=checkpoint is None) as built:
+            reporter = _announce(config, folder, notes, progress)
+            training = Training(built, source, folder, reporter, callback)
+            if checkpoint is not None:
+                training.restore(checkpoint)
+                del checkpoint  # It maps a file that the run will delete.
+                reporter.note(f"Going on from frame {built.frames:,}.")
+            if lengthened != stored:
+                if built.frames > built.total_frames:
+                    raise UsageError(f"--frames is the new total, and this run already has {built.frames:,}.")
+                training.position.reached_target = False
+                folder.write_config(lengthened)
+            return _finish(training, config, source, folder)
+
+
+@contextlib.contextmanager
+def _built(config: RunConfig, source: EnvSource, network: Any, fresh: bool) -> Iterator[Algorithm]:
+    """The algorithm, with the run's own random streams and thread counts for as long as the block lasts."""
+    settings = config.settings
+    torso = users_network(config, network)
+    start = None
+    if fresh and settings.init_from:
+        origin = RunFolder(settings.init_from)
+        origin.read_config()
+        if (start := origin.load_checkpoint()) is None:
+            raise UsageError(f"--init-from {origin.path} has no checkpoint yet.")
+    threads = (settings.threads, 1) if settings.backend == "fused" else (1, settings.threads)
+    load_compiler()
+    with (
+        private_streams(settings.seed),
+        limited_threads(*threads),
+        contextlib.closing(source.make_task(settings)) as task,
+    ):
+        algorithm = algorithm_class(config.algorithm)(settings, task, torso)
+        if start:
+            algorithm.start_from(start.pop("algorithm"))
+        yield algorithm
+
+
+def _checked_seeds(kind: type[Algorithm], seeds: Any, settings: dict[str, Any]) -> tuple[int, ...]:
+    option = options_of(kind.Settings)["seed"]._replace(name="seeds", type=tuple[int, ...])
+    checked = option.read(seeds)
+    if "seed" in settings or not checked or len(set(checked)) < len(checked):
+        raise UsageError("--seeds takes one or more different seeds, in place of --seed.")
+    return checked
+
+
+def _create_folders(out: Location | None, configs: list[RunConfig], by_seed: bool) -> list[RunFolder]:
+    top = RunFolder.new_default(configs[0].algorithm, configs[0].env) if out is None else RunFolder(out)
+    folders = [RunFolder(top.path / f"seed-{run.settings.seed}") for run in configs] if by_seed else [top]
+    for folder, run in zip(folders, configs, strict=True):
+        folder.create(run)
+    return folders
+
+
+def _announce(config: RunConfig, folder: RunFolder, notes: list[str], progress: bool) -> Reporter:
+    reporter, settings = Reporter(progress), config.settings
+    for note in notes:
+        reporter.note(note)
+    how = f"{settings.backend} backend, {settings.device}"
+    reporter.note(f"Training {config.algorithm} on {config.env} into {folder.path}: {how}.")
+    return reporter
+
+
+def _finish(training: Training, config: RunConfig, source: EnvSource, folder: RunFolder) -> Agent:
+    training.run()
+    agent = Agent(training.policy(), folder, config)
+    agent._source = source
+    agent.summary = {
+        "run": str(folder.path),
+        "backend": config.settings.backend,
+        "frames": training.algorithm.frames,
+        "updates": training.algorithm.updates,
+        "train_seconds": training.position.seconds,
+        "return": training.evaluate(agent.policy),
+    }
+    return agent

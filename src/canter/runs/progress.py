@@ -1,0 +1,53 @@
+"""Tells a person how a run is going, on standard error."""
+
+import datetime
+import time
+from typing import Self
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
+
+_SECONDS_BETWEEN_DRAWS = 0.1
+_SECONDS_BETWEEN_LINES = 10.0  # Where standard error is no terminal.
+
+
+class Reporter:
+    """A live bar in a terminal, and now and then a line elsewhere. When not `shown`, nothing."""
+
+    def __init__(self, shown: bool) -> None:
+        self._console = Console(stderr=True, quiet=not shown, highlight=False, markup=False, emoji=False)
+        self._live = self._console.is_terminal or self._console.is_jupyter
+        self._bar = Progress(
+            BarColumn(bar_width=20),
+            TaskProgressColumn(),
+            TextColumn("{task.description}"),
+            console=self._console,
+            auto_refresh=False,
+            redirect_stdout=False,
+            disable=not (shown and self._live),
+        )
+        self._task = self._bar.add_task("", total=1.0)
+        self._interval = _SECONDS_BETWEEN_DRAWS if self._live else _SECONDS_BETWEEN_LINES
+        self.next_draw = time.perf_counter() + self._interval
+
+    def note(self, message: str) -> None:
+        self._console.print(message, soft_wrap=True)
+
+    def draw(self, frames: int, total: int, seconds: float, score: float | None) -> None:
+        self.next_draw = time.perf_counter() + self._interval
+        rate = frames / seconds if seconds else 0.0
+        left = datetime.timedelta(seconds=round(max(total - frames, 0) / rate)) if rate else "?"
+        shown_score = "-" if score is None else f"{score:,.1f}"
+        text = f"return {shown_score}  {rate:,.0f} frames/s  {left} left"
+        if self._live:
+            self._bar.update(self._task, completed=min(frames / total, 1.0), description=text, refresh=True)
+        else:
+            self.note(f"{frames:,} of {total:,} frames  {text}")
+
+    def __enter__(self) -> Self:
+        self._bar.start()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        if self._live:
+            self._bar.stop()

@@ -1,0 +1,147 @@
+"""From the ENV of a command to the envs that a run trains on and is evaluated in."""
+
+import functools
+import inspect
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import gymnasium
+
+from canter.algorithms.common.interface import Interface
+from canter.algorithms.common.settings import Settings
+from canter.algorithms.common.task import Task
+from canter.core.errors import UsageError
+from canter.envs import EnvBase, SerialEnv
+from canter.envs.adapters.gym_env import make_gymnasium
+from canter.envs.native import TWINS
+from canter.runs.adoption import adopt
+from canter.runs.imports import import_callable, is_import_path, users_code
+
+PYTHON_CALLABLE = "<callable>"  # The name of an env that a run cannot make again by itself.
+
+
+class EnvSource:
+    """Makes batches of one kind of env from `maker(**env_args)`.
+
+    A maker that has a `num_envs` parameter is asked for a whole batch. Any other is called for each env.
+    """
+
+    def __init__(
+        self, name: str, maker: Callable[..., Any], env_args: Mapping[str, Any], use_mask: bool
+    ) -> None:
+        self.name = name
+        self._make = functools.partial(_make_one, name, maker, dict(env_args), use_mask)
+        self._sizes_itself = _takes(maker, "num_envs") and "num_envs" not in env_args
+        env, self.interface = self._make(**{"num_envs": 1} if self._sizes_itself else {})
+        self.rows_per_env = env.num_rows
+        self.has_time_limit = bool(getattr(getattr(env, "spec", None), "max_episode_steps", None))
+        env.close()
+
+    @property
+    def preset_name(self) -> str:
+        return self.name.removeprefix("gym:")
+
+    def note(self, settings: Settings) -> str | None:
+        """What a user should know of the env that `make_task` trains on."""
+        return None
+
+    def make_task(self, settings: Settings) -> Any:
+        return Task(self.make_training_batch(settings), self.interface, settings)
+
+    def make_training_batch(self, settings: Settings) -> EnvBase:
+        return self.make_batch(settings.num_envs, settings.workers)
+
+    def make_batch(self, rows: int, workers: int = 0) -> EnvBase:
+        """At least `rows` of the real env."""
+        make, count = self._make, math.ceil(rows / self.rows_per_env)
+        if self._sizes_itself:
+            count = max(workers, 1)
+            make = functools.partial(make, num_envs=math.ceil(rows / count))
+        make_env = functools.partial(_first, make)
+        if workers:
+            from canter.envs import ParallelEnv
+
+            return ParallelEnv(count, make_env, num_processes=min(workers, count))
+        return make_env() if self._sizes_itself else SerialEnv(count, make_env)
+
+
+class _TwinSource(EnvSource):
+    """Trains on canter's own batched twin of the env, unless workers are asked for."""
+
+    def note(self, settings: Settings) -> str | None:
+        if settings.workers:
+            return None
+        return f"{self.name} is served by canter's batched twin; gym:{self.name} trains on Gymnasium's own."
+
+    def make_training_batch(self, settings: Settings) -> EnvBase:
+        return (
+            super().make_training_batch(settings) if settings.workers else TWINS[self.name](settings.num_envs)
+        )
+
+
+class _AtariSource(EnvSource):
+    """ALE's own vector env, which preprocesses frames and runs its own threads."""
+
+    def __init__(self, name: str, env_args: Mapping[str, Any]) -> None:
+        from canter.envs.adapters.atari import make_atari
+
+        self.name, self.rows_per_env, self.has_time_limit = name, 1, True
+        self._make_atari = functools.partial(make_atari, self.preset_name, **env_args)
+        with users_code(f"Making {name}"), self.make_batch(1) as env:
+            self.interface = Interface(env.single_observation_space, env.single_action_space, atari=True)
+
+    def make_training_batch(self, settings: Settings) -> EnvBase:
+        threads = {"num_threads": settings.workers} if settings.workers else {}
+        return self._make_atari(settings.num_envs, training=True, **threads)
+
+    def make_batch(self, rows: int, workers: int = 0) -> Any:
+        return self._make_atari(rows, training=False)
+
+
+def env_source(
+    env: str | Callable[..., Any], env_args: Mapping[str, Any], use_mask: bool = True
+) -> EnvSource:
+    if not isinstance(env, str):
+        if not callable(env):
+            raise UsageError(
+                f"Give an env's name or a function that makes one, such as lambda: env, not {env!r}."
+            )
+        return EnvSource(PYTHON_CALLABLE, env, env_args, use_mask)
+    if env == PYTHON_CALLABLE:
+        raise UsageError("This run was given its env as a Python callable. Pass that again, as env=.")
+    prefix, _, rest = env.partition(":")
+    if prefix == "dm_control":
+        from canter.envs.adapters.dm_control import make_dm_control
+
+        domain, slash, task = rest.partition("/")
+        if not slash:
+            raise UsageError(
+                f"Name a dm_control env as dm_control:DOMAIN/TASK, such as dm_control:cheetah/run: got {env}."
+            )
+        return EnvSource(env, functools.partial(make_dm_control, domain, task), env_args, use_mask)
+    if prefix != "gym" and is_import_path(env) and env not in gymnasium.registry:
+        return EnvSource(env, import_callable(env), env_args, use_mask)
+    env_id = env.removeprefix("gym:")
+    if env_id.startswith("ALE/") and env_args.get("obs_type") != "ram":
+        return _AtariSource(env, env_args)
+    kind = _TwinSource if env in TWINS and not env_args else EnvSource
+    return kind(env, functools.partial(make_gymnasium, env_id), env_args, use_mask)
+
+
+def _make_one(
+    name: str, maker: Callable[..., Any], env_args: dict[str, Any], use_mask: bool, **size: int
+) -> tuple[EnvBase, Interface]:
+    with users_code(f"Making {name}" + " with these --env-args" * bool(env_args)):
+        return adopt(maker(**env_args, **size), use_mask)
+
+
+def _first(make: Callable[[], tuple[EnvBase, Interface]]) -> EnvBase:
+    return make()[0]
+
+
+def _takes(function: Callable[..., Any], parameter: str) -> bool:
+    try:
+        return parameter in inspect.signature(function).parameters
+    except (TypeError, ValueError):
+        return False

@@ -1,0 +1,204 @@
+"""The one training loop."""
+
+import contextlib
+import copy
+import dataclasses
+import math
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from canter.algorithms.common.algorithm import Algorithm
+from canter.algorithms.common.policy import Policy
+from canter.core.errors import UsageError
+from canter.runs.evaluation import episode_returns
+from canter.runs.folder import RunFolder
+from canter.runs.progress import Reporter
+from canter.runs.signals import deferred_interrupts
+from canter.runs.sources import EnvSource
+from canter.runs.streams import load_streams, private_streams, save_streams
+
+Callback = Callable[[dict[str, Any]], object]
+
+_ROWS_PER_RUN = 200
+_EVALUATIONS_PER_RUN = 50  # With --stop-at alone.
+_SECONDS_BETWEEN_CHECKPOINTS = 60.0
+_WORK_PER_SAVING = 50  # Train at least this many times as long as the last checkpoint took.
+
+
+class DivergedError(UsageError, FloatingPointError):
+    """A loss or a weight is no longer a number."""
+
+
+@dataclasses.dataclass
+class _Position:
+    """What the loop itself must remember to go on after a checkpoint."""
+
+    seconds: float = 0.0
+    rows: int = 0
+    figures: dict[str, float] = dataclasses.field(default_factory=dict)
+    score: float | None = None
+    best_score: float | None = None
+    reached_target: bool = False
+
+
+class Training:
+    """Drives an algorithm, and writes its run folder."""
+
+    def __init__(
+        self,
+        algorithm: Algorithm,
+        source: EnvSource,
+        folder: RunFolder,
+        reporter: Reporter,
+        callback: Callback | None,
+    ) -> None:
+        self.algorithm, self.position = algorithm, _Position()
+        self._source, self._folder, self._reporter, self._callback = source, folder, reporter, callback
+        self._settings = settings = algorithm.settings
+        total = algorithm.total_frames
+        self._log_every = settings.log_every or math.ceil(total / _ROWS_PER_RUN)
+        self._eval_every = settings.eval_every
+        if settings.stop_at is not None and not settings.eval_every:
+            self._eval_every = math.ceil(total / _EVALUATIONS_PER_RUN)
+        self._board: Any = None
+        self._next_save, self._saved_frames = math.inf, -1
+
+    def run(self) -> None:
+        """Train until the frames are spent, the target is reached or the callback says stop."""
+        algorithm, position = self.algorithm, self.position
+        with deferred_interrupts() as interrupted, self._reporter, self._tensorboard():
+            self._folder.keep_metrics(position.rows)
+            self._save()
+            stop, now = position.reached_target, time.perf_counter()
+            while not (stop or interrupted.is_set() or algorithm.frames >= algorithm.total_frames):
+                start, before = now, algorithm.frames
+                if figures := algorithm.update(algorithm.next_batch()):
+                    position.figures = self._finite(figures)
+                now = time.perf_counter()
+                position.seconds += now - start
+
+                evaluates = self._passed(self._eval_every, before)
+                if (
+                    evaluates
+                    or self._passed(self._log_every, before)
+                    or algorithm.frames >= algorithm.total_frames
+                ):
+                    stop = self._log(evaluates)
+                    now = time.perf_counter()
+                if now > self._next_save or self._passed(self._settings.checkpoint_every, before):
+                    self._save()
+                if now > self._reporter.next_draw:
+                    self._draw()
+            self._save()
+            self._draw()
+            if interrupted.is_set():
+                self._reporter.note(
+                    f"Saved at frame {algorithm.frames:,}. Go on with: canter resume {self._folder.path}"
+                )
+                raise KeyboardInterrupt
+
+    def policy(self) -> Policy:
+        """A copy of the present policy, on the CPU."""
+        policy = self.algorithm.policy()
+        return copy.deepcopy(policy, {id(policy.interface): policy.interface}).cpu().eval()
+
+    def evaluate(self, policy: Policy) -> float:
+        return statistics.fmean(
+            episode_returns(policy, self._source, self._settings.eval_episodes, self._settings.seed)
+        )
+
+    def restore(self, checkpoint: dict[str, Any]) -> None:
+        self.algorithm.load_state_dict(checkpoint["algorithm"])
+        self.position = _Position(**checkpoint["position"])
+        load_streams(checkpoint["streams"])
+
+    def _passed(self, every: int | None, before: int) -> bool:
+        return every is not None and self.algorithm.frames // every > before // every
+
+    def _log(self, evaluates: bool) -> bool:
+        """Write a row of metrics, and say whether to stop."""
+        algorithm, position = self.algorithm, self.position
+        row: dict[str, Any] = {
+            "frames": algorithm.frames,
+            "updates": algorithm.updates,
+            "seconds": position.seconds,
+        }
+        row |= algorithm.task.drain_figures() | position.figures
+        if evaluates:
+            self._require_finite_weights()
+            policy = self.policy()
+            row["eval_return"] = score = self.evaluate(policy)
+            if position.best_score is None or score > position.best_score:
+                position.best_score = score
+                self._folder.save_policy(policy, algorithm.frames, best=True)
+            position.reached_target = self._settings.stop_at is not None and score >= self._settings.stop_at
+        position.score = row.get("return", row.get("eval_return", position.score))
+        self._folder.append_metrics(row)
+        position.rows += 1
+        for name, value in row.items() if self._board else ():
+            self._board.add_scalar(name, value, algorithm.frames)
+        return position.reached_target | self._callback_stops(row)
+
+    def _callback_stops(self, row: dict[str, Any]) -> bool:
+        if self._callback is None:
+            return False
+        try:
+            with private_streams():
+                answer = self._callback(row)
+        except StopIteration:
+            return True
+        except Exception:
+            self._save()
+            raise
+        return answer is not None and not answer
+
+    def _save(self) -> None:
+        start, algorithm = time.perf_counter(), self.algorithm
+        if algorithm.frames == self._saved_frames:
+            return
+        self._require_finite_weights()
+        state = {
+            "algorithm": algorithm.state_dict(),
+            "position": dataclasses.asdict(self.position),
+            "streams": save_streams(),
+        }
+        self._folder.save_checkpoint(state, algorithm.frames)
+        self._folder.save_policy(algorithm.policy(), algorithm.frames)
+        self._saved_frames = algorithm.frames
+        if self._settings.checkpoint_every is None:
+            now = time.perf_counter()
+            self._next_save = now + max(_SECONDS_BETWEEN_CHECKPOINTS, _WORK_PER_SAVING * (now - start))
+
+    def _draw(self) -> None:
+        self._reporter.draw(
+            self.algorithm.frames, self.algorithm.total_frames, self.position.seconds, self.position.score
+        )
+
+    def _finite(self, figures: Mapping[str, float]) -> dict[str, float]:
+        for name, value in figures.items():
+            if not math.isfinite(value):
+                raise self._diverged(f"{name} is {value}")
+        return dict(figures)
+
+    def _require_finite_weights(self) -> None:
+        for name, tensor in self.algorithm.networks.state_dict().items():
+            if isinstance(tensor, torch.Tensor) and not tensor.isfinite().all():
+                raise self._diverged(f"the weight {name} is not finite")
+
+    def _diverged(self, what: str) -> DivergedError:
+        return DivergedError(
+            f"Training diverged at frame {self.algorithm.frames:,}: {what}. {self._folder.path} keeps its last good "
+            "checkpoint. Try a lower --lr or --max-grad-norm, and check the scale of the env's rewards."
+        )
+
+    def _tensorboard(self) -> contextlib.AbstractContextManager[Any]:
+        if not self._settings.tensorboard:
+            return contextlib.nullcontext()
+        from torch.utils.tensorboard import SummaryWriter
+
+        self._board = SummaryWriter(self._folder.path / "tensorboard", purge_step=self.algorithm.frames + 1)
+        return self._board
