@@ -18,7 +18,7 @@ def torch_dtype(dtype: Any) -> torch.dtype:
 
 
 def to_host(array: Array) -> np.ndarray:
-    return array if isinstance(array, np.ndarray) else array.detach().cpu().numpy()
+    return array if isinstance(array, (np.ndarray, np.generic)) else array.detach().cpu().numpy()
 
 
 def like(array: Array, other: Array) -> Array:
