@@ -101,7 +101,7 @@ class ControlSuite(gymnasium.Env):
         task.before_step(action, physics)
         engine.step()
         task.after_step(physics)
-        reward = quick_reward(type(task))(task, physics)
+        reward = quick_reward(task.__class__)(task, physics)
         observation = task.get_observation(physics)
         if self.dm_env._flat_observation:
             observation = import_extra("dm_control.rl.control", "dm-control").flatten_observation(observation)

@@ -52,7 +52,7 @@ class GymWrapper(EnvBase):
         self.array_device = None
         given: Any = env
         # A plain sync vector env is a list of envs, which we step faster ourselves and can restore.
-        singles = given.envs if type(env) is SyncVectorEnv else [] if batch else [env]
+        singles = given.envs if type(env) is SyncVectorEnv else [] if batch else [given]
         singles = [_prepared(single, frame_skip, from_pixels, pixels_only) for single in singles]
         if singles:
             observed, acted = singles[0].observation_space, singles[0].action_space

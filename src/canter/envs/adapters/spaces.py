@@ -100,7 +100,7 @@ class _Array:
         array = self._stack(values)
         return array if self._native_shape else array[:, None]
 
-    def decode(self, array: Any) -> Sequence[Any]:
+    def decode(self, array: Any) -> Any:
         native = self._checked(array).astype(self._native_dtype)
         return native if self._native_shape else [row.reshape(()) for row in native]
 
@@ -154,7 +154,7 @@ class _Indices(_Array):
         indices = self._stack(values).astype(np.int64, copy=False)
         return indices if self._start is None else indices - self._start
 
-    def decode(self, array: Any) -> Sequence[Any]:
+    def decode(self, array: Any) -> Any:
         array = self._checked(array)
         if array.dtype.kind == "f" and (array % 1).any():
             raise UsageError(f"The env takes {self.key!r} as whole numbers, but got {array.tolist()}.")
@@ -170,7 +170,7 @@ class _Indices(_Array):
             )
         return self._native(array)
 
-    def _native(self, indices: np.ndarray) -> Sequence[Any]:
+    def _native(self, indices: np.ndarray) -> Any:
         native = (indices if self._start is None else indices + self._start).astype(self._native_dtype)
         return native if self._native_shape else native.tolist()
 
@@ -189,7 +189,7 @@ class _OneHots(_Indices):
         indices = super().encode(values).reshape(len(values), -1)
         return (indices[:, self._choice_of_column] == self._option_of_column).astype(np.int64)
 
-    def decode(self, array: Any) -> Sequence[Any]:
+    def decode(self, array: Any) -> Any:
         array = self._checked(array)
         if not self._native_shape:
             return self._native(array.argmax(1))
@@ -202,7 +202,7 @@ def _leaf(key: Key, space: spaces.Space, categorical: bool) -> _Array:
     match space:
         case spaces.Box():
             shape, dtype = space.shape or (1,), arrays.torch_dtype(space.dtype)
-            if np.isneginf(space.low).all() and np.isposinf(space.high).all():
+            if _is_unbounded(space):
                 return _Array(key, space, Unbounded(shape, dtype=dtype))
             return _Array(key, space, Bounded(space.low.copy(), space.high.copy(), shape, dtype=dtype))
         case spaces.MultiBinary():
@@ -219,6 +219,15 @@ def _leaf(key: Key, space: spaces.Space, categorical: bool) -> _Array:
         f"{key!r} is a {type(space).__name__} space, which has no fixed shape. "
         "Wrap the env so that it uses Box, Discrete, MultiDiscrete, MultiBinary, Dict or Tuple."
     )
+
+
+def _is_unbounded(box: spaces.Box) -> bool:
+    if box.low.dtype.kind != "f":
+        return False
+    limits = np.finfo(box.low.dtype)
+    # The second is envpool's spelling: C++ calls the smallest positive float `min`.
+    spellings = ((-np.inf, np.inf), (limits.tiny, limits.max))
+    return any((box.low == low).all() and (box.high == high).all() for low, high in spellings)
 
 
 def _members(space: spaces.Space) -> dict[Any, spaces.Space] | None:
