@@ -22,6 +22,15 @@ ALGORITHMS = {
     "ppo": Entry("PPO", "proximal policy optimisation: the first one to try", _ANY),
     "a2c": Entry("A2C", "advantage actor-critic: one update for each short rollout", _ANY),
     "reinforce": Entry("Reinforce", "the plain policy gradient, with a baseline", _ANY),
+    "dqn": Entry("DQN", "deep Q-learning: values of discrete actions, from replayed steps", ("discrete",)),
+    "ddpg": Entry(
+        "DDPG", "deep deterministic policy gradient: an actor that climbs one critic", ("continuous",)
+    ),
+    "td3": Entry("TD3", "twin delayed DDPG: steadier, with two critics", ("continuous",)),
+    "sac": Entry(
+        "SAC", "soft actor-critic: the first to try when frames are dear", ("discrete", "continuous")
+    ),
+    "redq": Entry("REDQ", "SAC with many critics and many updates: the fewest frames", ("continuous",)),
 }
 
 

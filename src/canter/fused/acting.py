@@ -72,6 +72,36 @@ def choose(
     )
 
 
+def epsilon_greedy(
+    scores: np.ndarray, mask: np.ndarray | None, epsilon: float, rng: np.random.Generator
+) -> np.ndarray:
+    """Each row's legal action of the highest score or, with probability `epsilon`, any legal one."""
+    rows = len(scores)
+    action = np.empty(rows, np.int64)
+    _epsilon_greedy(scores, checked_mask(mask, scores), epsilon, rng.random(rows), action)
+    return action
+
+
+@kernel
+def _epsilon_greedy(
+    scores: np.ndarray, mask: np.ndarray, epsilon: float, draws: np.ndarray, action: np.ndarray
+) -> None:
+    rows, n = scores.shape
+    for i in range(rows):
+        legal = 0
+        for j in range(mask.shape[1]):
+            legal += mask[i, j]
+        # Below epsilon a draw is still uniform, so it also says which legal action to take.
+        explores = draws[i] < epsilon
+        to_skip, chosen = int(draws[i] / epsilon * (legal or n)) if explores else 0, -1
+        for j in range(n):
+            if not legal or mask[i, j]:
+                if chosen < 0 or (to_skip >= 0 if explores else scores[i, j] > scores[i, chosen]):
+                    chosen = j
+                to_skip -= 1
+        action[i] = chosen
+
+
 @kernel
 def _choose(
     logits: np.ndarray, mask: np.ndarray, draws: np.ndarray, action: np.ndarray, log_prob: np.ndarray

@@ -48,11 +48,18 @@ class FusedMLP:
             activate(x, bias, activation)
         return x
 
-    def backward(self, grad_out: np.ndarray, *, weights: bool = True, input: bool = False) -> Any:
+    def backward(
+        self,
+        grad_out: np.ndarray,
+        *,
+        weights: bool = True,
+        input: bool = False,
+        rows: np.ndarray | None = None,
+    ) -> Any:
         """Backpropagate [rows, out_features] through the last `forward`, whose input must be unchanged.
 
         With `weights`, every parameter's `.grad` is overwritten in place. With `input`, the input's gradient
-        is returned, and is valid until the next call.
+        is returned, and is valid until the next call. With `rows`, only those are passed back and returned.
         """
         if not self._outputs:
             raise UsageError("Call forward before backward.")
@@ -68,7 +75,9 @@ class FusedMLP:
                 self._scratch("grad", index, value.shape) for index, value in enumerate(values)
             ]
         targets = self._gradient_targets() if weights else self._discarded
-        grads[-1][...] = grad_out
+        if rows is not None:
+            values, grads = [value.take(rows, 0) for value in values], [grad[: len(rows)] for grad in grads]
+        grads[-1][...] = grad_out if rows is None else grad_out[rows]
         for index in range(len(self._layers) - 1, -1, -1):
             transposed, _, activation = self._layers[index]
             weight_grad, bias_grad = targets[index]
