@@ -41,7 +41,8 @@ def step_mdp(
         frozenset(done_keys) if type(done_keys) is list else done_keys,
         frozenset(action_keys) if type(action_keys) is list else action_keys,
     )
-    result = _merge(following, tensordict, dropped, None if keep_other else actions)
+    result = following.copy()  # Unlike a new TensorDict, a copy checks no shapes.
+    _complete(result, tensordict, dropped, None if keep_other else actions)
     return result if next_tensordict is None else next_tensordict.update(result)
 
 
@@ -63,33 +64,32 @@ def _key_trees(excluded: tuple[bool, bool, bool], *groups: Any) -> tuple[_Tree, 
     return dropped, actions
 
 
-def _merge(new: Any, old: Any, dropped: _Tree, kept: _Tree | None) -> Any:
-    """`new` and what it lacks of `old`, without `dropped`. Of `old`, only `kept` counts, unless that is None."""
-    if type(new) is not TensorDict and isinstance(new, LazyStackedTensorDict):
+def _complete(result: Any, old: Any, dropped: _Tree, kept: _Tree | None) -> None:
+    """Give `result` what it lacks of `old`, and take out `dropped`. Of `old`, only `kept` counts, if given."""
+    if type(result) is not TensorDict and isinstance(result, LazyStackedTensorDict):
         # Its members may differ in keys and shapes.
-        olds = [None] * len(new.tensordicts) if old is None else old.unbind(new.stack_dim)
-        parts = [_merge(*pair, dropped, kept) for pair in zip(new.tensordicts, olds, strict=True)]
-        return LazyStackedTensorDict(*parts, stack_dim=new.stack_dim)
-    # `exclude` is the cheapest public way to a new container, as long as it is given some key.
-    result = new.exclude("", *[name for name, inner in dropped.items() if inner is None])
+        for index, member in enumerate(result.tensordicts):
+            part = None if old is None else old[(*[slice(None)] * result.stack_dim, index)]
+            _complete(member, part, dropped, kept)
+        return
     later = dict(result.items())
     earlier = _NO_KEYS if old is None or kept == _NO_KEYS else dict(old.items())
+    for name, value in later.items():
+        if (inner := dropped.get(name, _NO_KEYS)) is None:
+            del result[name]
+        elif type(value) is not torch.Tensor and _is_group(value):
+            before = earlier.get(name)
+            before = before if before is not None and _is_group(before) else None
+            if inner or before is not None:
+                _complete(value, before, inner, kept and kept.get(name, _NO_KEYS))
     for name in earlier if kept is None else kept:
         if name not in later and name in earlier and (inner := dropped.get(name, _NO_KEYS)) is not None:
             value = earlier[name]
             if type(value) is not torch.Tensor and _is_group(value):
-                value = _merge(value.empty(), value, inner, kept and kept[name])
+                _complete(value := value.empty(), earlier[name], inner, kept and kept[name])
                 if value.is_empty():
                     continue
             result.set(name, value)
-    for name, value in later.items():
-        if type(value) is not torch.Tensor and _is_group(value):
-            before = earlier.get(name)
-            before = before if before is not None and _is_group(before) else None
-            result.set(
-                name, _merge(value, before, dropped.get(name, _NO_KEYS), kept and kept.get(name, _NO_KEYS))
-            )
-    return result
 
 
 def _is_group(value: Any) -> bool:

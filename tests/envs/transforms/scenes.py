@@ -33,6 +33,7 @@ def scene(length=3, library="canter", action_dtype=torch.float32):
             self.action_spec = specs.Bounded(
                 torch.tensor([-2, 0]), torch.tensor([2, 1]), (2,), dtype=action_dtype
             )
+            self.reward_spec = specs.Unbounded((1,))
             self.time = self.episodes = 0
 
         def _observe(self, push):

@@ -31,7 +31,8 @@ def float_dtype(dtype: Any) -> torch.dtype:
 def operand(constant: torch.Tensor, array: Array) -> Array:
     """`constant` with the library, device and dtype of `array`."""
     if isinstance(array, np.ndarray):
-        return np.asarray(constant.numpy(force=True), array.dtype)
+        plain = constant.is_cpu and not constant.requires_grad  # `force` triples the cost.
+        return np.asarray(constant.numpy(force=not plain), array.dtype)
     return constant.to(array)
 
 
