@@ -1,7 +1,11 @@
+import itertools
+
 import numpy as np
 import pytest
 import torch
 from hypothesis import settings
+
+import canter
 
 # Seeded and without deadlines: a first call may compile a kernel.
 settings.register_profile("canter", derandomize=True, deadline=None, max_examples=40, database=None)
@@ -14,3 +18,16 @@ torch.set_num_threads(1)
 def _seeded():
     torch.manual_seed(0)
     np.random.seed(0)
+
+
+@pytest.fixture
+def train(tmp_path):
+    """`canter.train`, silent and into a new temporary folder."""
+    numbers = itertools.count()
+
+    def call(algorithm, env, **settings):
+        return canter.train(
+            algorithm, env, **{"out": tmp_path / f"run-{next(numbers)}", "progress": False} | settings
+        )
+
+    return call

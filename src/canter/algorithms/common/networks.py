@@ -106,7 +106,10 @@ def _users_module(
     """A copy of a module. A maker is called with nothing, with the env's space, or with its input's size."""
     if isinstance(network, nn.Module):
         return copy.deepcopy(network).cpu()
-    parameters = inspect.signature(network).parameters.values()
+    try:
+        parameters = list(inspect.signature(network).parameters.values())
+    except ValueError:  # A built-in.
+        parameters = []
     required = [
         each for each in parameters if each.default is each.empty and each.kind <= each.POSITIONAL_OR_KEYWORD
     ]

@@ -1,5 +1,6 @@
 """A trained policy, whole: from the env's observations to the env's actions."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,7 @@ OBSERVATION_CLIP = 10.0
 class Policy(nn.Module):
     """The normaliser, the actor and the scaling of actions, in one module.
 
-    `forward` takes one batched tensor for each of `input_keys`, as the env gives it, and returns the
+    `forward` takes one tensor for each of `input_keys`, as the env gives it or batched, and returns the
     deterministic action that the env takes. When there are several `output_keys`, it returns a tuple.
     """
 
@@ -35,6 +36,7 @@ class Policy(nn.Module):
         self.register_buffer("deviation", torch.ones(size, dtype=torch.float64))
         self._observation_starts = _starts(interface.observation_codec.keys, interface.observation_space)
         self._action_starts = _starts(interface.action_codec.keys, interface.action_space)
+        self._first_input_dims = len(_leaves(interface.observation_space)[0].shape or ())
         self.input_keys = list(interface.observation_codec.keys)
         if interface.mask_key and interface.mask_key not in self.input_keys:
             self.input_keys.append(interface.mask_key)
@@ -63,6 +65,15 @@ class Policy(nn.Module):
         return acted | self.interface.actions(acted["action"])
 
     def forward(self, *inputs: Tensor) -> Any:
+        leading = inputs[0].shape[: inputs[0].ndim - self._first_input_dims]
+        if len(leading) == 1:
+            outputs = self._forward_rows(inputs)
+        else:
+            rows = self._forward_rows([value.reshape(-1, *value.shape[len(leading) :]) for value in inputs])
+            outputs = tuple(value.reshape((*leading, *value.shape[1:])) for value in rows)
+        return outputs[0] if len(outputs) == 1 else outputs
+
+    def _forward_rows(self, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
         step = dict(zip(self.input_keys, inputs, strict=True))
         step |= {
             key: step[key] - start.to(step[key].device) for key, start in self._observation_starts.items()
@@ -74,8 +85,7 @@ class Policy(nn.Module):
         if self.interface.one_hot_action:
             key = self.output_keys[0]
             decided[key] = nn.functional.one_hot(decided[key], self.interface.actions.size)
-        outputs = tuple(decided[key] for key in self.output_keys)
-        return outputs[0] if len(outputs) == 1 else outputs
+        return tuple(decided[key] for key in self.output_keys)
 
 
 def _starts(keys: list[Key], space: spaces.Space) -> dict[Key, Tensor]:

@@ -1,0 +1,78 @@
+"""One whole training in this process: `python -m benchmarks.trainers WORK TRAINER SEED THREADS SHARE`.
+
+Every trainer uses Stable-Baselines3's hyperparameters. The last line printed is a JSON object.
+"""
+
+import importlib
+import json
+import sys
+import tempfile
+import time
+from typing import NamedTuple
+
+EPISODES = 20
+
+
+class Work(NamedTuple):
+    env: str
+    frames: int
+    ours: dict
+    theirs: dict
+
+
+_COMMON = {"lr": 1e-3, "lr_schedule": "constant", "normalize_observations": False, "normalize_rewards": False}
+WORK = {
+    "ppo": Work(
+        "CartPole-v1",
+        204_800,
+        {"num_envs": 16, "rollout_steps": 128, "epochs": 4, "minibatch_size": 256, "entropy_coeff": 0},
+        {"n_steps": 128, "n_epochs": 4, "batch_size": 256},
+    ),
+}
+
+
+def train_canter(algorithm: str, frames: int, seed: int, variant: str) -> dict:
+    import canter
+
+    work = WORK[algorithm]
+    env = f"gym:{work.env}" if variant == "gym" else work.env
+    settings = _COMMON | work.ours | {"backend": "torch" if variant == "torch" else "fused", "preset": False}
+    with tempfile.TemporaryDirectory() as folder:
+        options = {
+            "out": folder,
+            "frames": frames,
+            "seed": seed,
+            "eval_episodes": EPISODES,
+            "progress": False,
+        }
+        return canter.train(algorithm, env, **options, **settings).summary
+
+
+def train_peer(library: str, algorithm: str, frames: int, seed: int, threads: int) -> dict:
+    import torch
+    from stable_baselines3.common.env_util import make_vec_env
+    from stable_baselines3.common.evaluation import evaluate_policy
+
+    torch.set_num_threads(threads)
+    work = WORK[algorithm]
+    env = make_vec_env(work.env, work.ours["num_envs"], seed)
+    make = getattr(importlib.import_module(library), algorithm.upper())
+    model = make("MlpPolicy", env, learning_rate=_COMMON["lr"], seed=seed, device="cpu", **work.theirs)
+    start = time.perf_counter()
+    model.learn(frames)
+    seconds = time.perf_counter() - start
+    score, _ = evaluate_policy(model, make_vec_env(work.env, EPISODES, seed + 1000), EPISODES)
+    return {"frames": model.num_timesteps, "train_seconds": seconds, "return": float(score)}
+
+
+def main(algorithm: str, trainer: str, seed: str, threads: str, share: str) -> None:
+    frames = round(WORK[algorithm].frames * float(share))
+    library, _, variant = trainer.partition(":")
+    if library == "canter":
+        print(json.dumps(train_canter(algorithm, frames, int(seed), variant)))
+    else:
+        print(json.dumps(train_peer(library, algorithm, frames, int(seed), int(threads))))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
