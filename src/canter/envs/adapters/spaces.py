@@ -224,7 +224,7 @@ def _leaf(key: Key, space: spaces.Space, categorical: bool) -> _Array:
 def _is_unbounded(box: spaces.Box) -> bool:
     if box.low.dtype.kind != "f":
         return False
-    limits = np.finfo(box.low.dtype)
+    limits = np.finfo(box.low.dtype.name)
     # The second is envpool's spelling: C++ calls the smallest positive float `min`.
     spellings = ((-np.inf, np.inf), (limits.tiny, limits.max))
     return any((box.low == low).all() and (box.high == high).all() for low, high in spellings)
