@@ -1,5 +1,4 @@
 import copy
-import io
 import warnings
 
 import numpy as np
@@ -8,28 +7,22 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from tensordict import TensorDict
-from tensordict.nn import NormalParamExtractor, TensorDictModule, TensorDictSequential
+from tensordict.nn import TensorDictModule, TensorDictSequential
 from torch import nn
 
 from canter.collectors import Collector
 from canter.collectors.batches import TrajectoryIds
 from canter.collectors.flat import EpisodesRestartedWarning
 from canter.core.errors import UsageError
+from canter.data import LazyTensorStorage, TensorDictReplayBuffer
 from canter.envs import ExplorationType, GymEnv, GymWrapper, SerialEnv, StepCounter
-from canter.modules import MLP, GRUModule, ProbabilisticActor, TanhNormal
+from canter.modules import GRUModule
+from tests.collectors.common import IDS, gaussian_actor, reloaded, take
 from tests.toy_envs import ArrayCounter, Counter, GymCounter, assert_same, copy_observation, values
-
-IDS = ("collector", "traj_ids")
 
 
 def pendulum():
     return GymEnv("Pendulum-v1")
-
-
-def gaussian_actor():
-    network = nn.Sequential(MLP(3, 2, num_cells=[8]), NormalParamExtractor())
-    module = TensorDictModule(network, ["observation"], ["loc", "scale"])
-    return ProbabilisticActor(module, ["loc", "scale"], distribution_class=TanhNormal, return_log_prob=True)
 
 
 def constant(value):
@@ -37,16 +30,6 @@ def constant(value):
     nn.init.zeros_(policy.weight)
     nn.init.constant_(policy.bias, value)
     return policy
-
-
-def take(collector):
-    return next(iter(collector))
-
-
-def reloaded(state):
-    file = io.BytesIO()
-    torch.save(state, file)
-    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
 
 
 @pytest.mark.parametrize("envs", [0, 2])
@@ -233,6 +216,22 @@ def test_postproc_and_maker_arguments_are_used_and_batches_are_kept():
     assert values(take(collector), "observation") == [3, 1]
     assert_same(first, kept)
     assert list(first.keys()) == ["observation"]
+
+
+@pytest.mark.parametrize(
+    ("lengths", "ndim", "expected"),
+    [
+        (3, 1, [1, 2, 3, 1, 2, 3, 1, 2]),
+        (3, 2, [[1, 2, 3, 1, 2, 3, 1, 2]]),
+        ([2, 3], 1, [1, 2, 1, 2, 1, 2, 3, 1]),
+        ([2, 3], 2, [[1, 2, 1, 2], [1, 2, 3, 1]]),
+    ],
+)
+def test_batches_go_into_a_replay_buffer(lengths, ndim, expected):
+    buffer = TensorDictReplayBuffer(storage=LazyTensorStorage(100, ndim=ndim))
+    collector = Collector(Counter(lengths), frames_per_batch=4, total_frames=8, replay_buffer=buffer)
+    assert list(collector) == [None, None]
+    assert values(buffer[:], "observation") == expected
 
 
 def test_leaving_the_block_closes_the_env_once():

@@ -1,5 +1,6 @@
 """Collectors, which iterate over batches of steps."""
 
+from canter.collectors.multi import MultiAsyncCollector, MultiSyncCollector
 from canter.collectors.single import Collector
 
-__all__ = ["Collector"]
+__all__ = ["Collector", "MultiAsyncCollector", "MultiSyncCollector"]

@@ -16,6 +16,11 @@ class EpisodesRestartedWarning(UserWarning):
     """A saved state was loaded, but its running episodes could not be restored."""
 
 
+def warn_of_restart() -> None:
+    message = "The env cannot be put back in mid-episode, so new episodes begin. All else is restored."
+    warnings.warn(message, EpisodesRestartedWarning, stacklevel=3)
+
+
 class FlatCollector:
     """Steps `env` on and on, across calls, and resets the rows that end."""
 
@@ -51,9 +56,6 @@ class FlatCollector:
         restored = self.env.load_state_dict(state["env"]) is not False
         self.state = snapshot.thaw_record(state["step"], self.env.array_device)
         if self.state and not restored:
-            message = (
-                "The env cannot be put back in mid-episode, so new episodes begin. All else is restored."
-            )
-            warnings.warn(message, EpisodesRestartedWarning, stacklevel=2)
+            warn_of_restart()
             self.restart()
         return restored

@@ -66,6 +66,7 @@ def serve(end: socket.socket, beat_seconds: float) -> None:
         with contextlib.suppress(Hangup):
             channel.send(FAILURE, tag, Failure.of(error))
     finally:
+        gc.unfreeze()  # Extension modules report what is left at the exit as leaked.
         if hasattr(served, "close"):
             served.close()  # type: ignore[union-attr]
 
