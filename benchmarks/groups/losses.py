@@ -62,15 +62,14 @@ def make_batch(name: str) -> TensorDict:
     return TensorDict(entries, shape)
 
 
+# A loss's row with a backward pass comes right after its forward row, and reuses that compilation.
+@functools.lru_cache(maxsize=2)
 def prepare(library: str, name: str, mode: str | None) -> tuple[Any, list[nn.Parameter], TensorDict]:
     torch.manual_seed(0)
-    loss = make_loss(library, name)
+    loss, batch = make_loss(library, name), make_batch(name)
+    loss(batch)  # TorchRL's SAC and REDQ compile only after a first call has set their target entropy.
     weights = list(loss.parameters())
-    return loss if mode is None else torch.compile(loss, fullgraph=True, mode=mode), weights, make_batch(name)
-
-
-# A loss's row with a backward pass comes right after its forward row, and reuses that compilation.
-prepare = functools.lru_cache(maxsize=2)(prepare)
+    return loss if mode is None else torch.compile(loss, fullgraph=True, mode=mode), weights, batch
 
 
 def workload(name: str, backward: bool, mode: str | None = None) -> Workload:

@@ -6,6 +6,7 @@ from tensordict.nn import TensorDictModule
 from torch import nn
 from torch.testing import assert_close
 
+from canter.modules import MLP, QValueActor
 from tests.objectives.cases import LOSSES, OFF_POLICY, batch_for, build, gradients, networks, terms
 
 pytestmark = pytest.mark.slow
@@ -17,7 +18,7 @@ def assert_compiles_whole(name, loss, batch):
     compiled, own = torch.compile(twin, fullgraph=True, backend="aot_eager"), batch.clone()
     for again in (False, True):
         with torch._dynamo.config.patch(error_on_recompile=again):
-            found, expected = terms(compiled, own.clone()), terms(loss, batch.clone())
+            expected, found = terms(loss, batch.clone()), terms(compiled, own.clone())
         assert_close(found, expected)
         assert_close(
             torch.autograd.grad(sum(found.values()), list(twin.parameters())),
@@ -45,3 +46,10 @@ def test_so_it_is_with_trunks_norms_weights_and_padding(name):
         .set(("collector", "mask"), torch.rand(5, 6) < 0.8)
     )
     assert_compiles_whole(name, build(name, parts, separate_losses=True), batch)
+
+
+def test_so_it_is_with_masks_and_n_step_returns():
+    network = QValueActor(MLP(4, 3), action_space="one_hot", action_mask_key="action_mask")
+    batch = batch_for("DQNLoss").set("steps_to_next_obs", torch.randint(1, 4, (5, 6)))
+    batch["action_mask"], batch["next", "action_mask"] = batch["action"].bool(), torch.rand(5, 6, 3) < 0.5
+    assert_compiles_whole("DQNLoss", build("DQNLoss", [network], double_dqn=True), batch)

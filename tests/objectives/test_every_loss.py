@@ -10,6 +10,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from canter.core.errors import UsageError
+from canter.modules import ActorValueOperator, ProbabilisticActor
 from canter.objectives import ValueEstimators
 from tests.objectives.cases import (
     LOSSES,
@@ -200,6 +201,18 @@ def test_a_shared_trunk_gets_the_gradients_of_the_heads(name, separate):
             assert not torch.allclose(found, through_all), "The actor's term reached it through the critic."
         else:
             assert_close(found, through_all * (key in ACTOR_TERMS or not separate))
+
+
+def test_the_parts_of_an_actor_value_operator_share_one_pass():
+    actor, critic = networks("ClipPPOLoss", trunk=make_trunk())
+    policy_head = ProbabilisticActor(actor[0][1], ["loc", "scale"], distribution_class=FixedNoise)
+    both, calls = ActorValueOperator(critic[0], policy_head, critic[1]), []
+    critic[0].register_forward_hook(lambda *_: calls.append(1))
+    batch = batch_for("ClipPPOLoss").update(
+        {key: torch.randn(5, 6, 1) for key in ("advantage", "value_target")}
+    )
+    build("ClipPPOLoss", [both.get_policy_operator(), both.get_value_operator()])(batch)
+    assert len(calls) == 1
 
 
 @pytest.mark.parametrize("name", ["ClipPPOLoss", "DDPGLoss", "SACLoss"])

@@ -33,8 +33,8 @@ def backward_scan(a: Array, b: Array | float, stop: Array, axis: int, at_stop: A
 def _scan_serially(a: Any, b: Any, stop: Any, at_stop: Any, steps: int, width: int, y: Any) -> None:
     for first in range(0, len(y), steps * width):
         last = first + (steps - 1) * width
-        for i in range(last, last + width):
-            y[i] = at_stop[i]
+        for end in range(last, last + width):
+            y[end] = at_stop[end]
         carried = np.float64(at_stop[last])
         for back in range(last - first):
             i = np.uint64(last - 1 - back)  # Unsigned, so that numba checks for no negative index.

@@ -75,13 +75,14 @@ class StackedEnsemble(Ensemble):
         self.trunk = nn.ModuleList(trunk)
         self.weights = nn.ParameterList(torch.stack([m.weight.detach().T for m in same]) for same in linears)
         self.biases = nn.ParameterList(torch.stack([m.bias.detach()[None] for m in same]) for same in linears)
-        self.elementwise = nn.ModuleList(nn.Sequential() for _ in linears)
+        elementwise = [nn.Sequential() for _ in linears]
         depth = -1
         for layer, *_ in layers:
             if isinstance(layer, nn.Linear):
                 depth += 1
             else:
-                self.elementwise[depth].append(layer)  # type: ignore[operator]
+                elementwise[depth].append(layer)
+        self.elementwise: Any = nn.ModuleList(elementwise)
         self._head_keys = list(head.in_keys)
 
     def values(
@@ -102,8 +103,8 @@ class StackedEnsemble(Ensemble):
             if members is not None:
                 weight, bias = weight[members], bias[members]
             x = torch.baddbmm(bias, x if x.ndim == 3 else x.expand(weight.shape[0], -1, -1), weight)
-            for i, layer in enumerate(layers):  # type: ignore[arg-type]
-                x = IN_PLACE.get(type(layer), layer)(x) if i == 0 else layer(x)
+            for layer in layers:
+                x = IN_PLACE[type(layer)](x) if len(layers) == 1 and type(layer) in IN_PLACE else layer(x)
         return x.reshape(x.shape[0], *rows, x.shape[-1])
 
 

@@ -147,7 +147,10 @@ class KLPENPPOLoss(PPOLoss):
         beta = torch.where(
             mean_kl < self.dtarg / 1.5, (beta * self.decrement).clamp(min=_BETA_RANGE[0]), beta
         )
-        self.beta.copy_(beta)
+        if torch.compiler.is_compiling():
+            self.beta = beta  # A compiled backward pass reads the old buffer again, so it must stay as it is.
+        else:
+            self.beta.copy_(beta)
         return TensorDict(terms)
 
     def reset(self) -> None:
