@@ -1,8 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
-ALL_EXTRAS := dev,atari,box2d,dm-control,envpool,mujoco
+ALL_EXTRAS := dev,atari,box2d,dm-control,envpool,mujoco,offline,onnx,plot,video,tensorboard
 
-.PHONY: train test test-all lint bench
+.PHONY: train test test-all lint bench learning
 
 train: .venv/.has-canter
 	$(BIN)/canter train ppo CartPole-v1
@@ -22,6 +22,10 @@ lint: .venv/.has-dev
 # `make bench GROUP=estimators` times one group.
 bench: .venv/.has-bench
 	$(BIN)/python -m benchmarks $(GROUP)
+
+# `make learning ROW="dqn Acrobot-v1"` runs one row.
+learning: .venv/.has-all
+	$(BIN)/python -m benchmarks.learning $(ROW)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -16,6 +16,7 @@ class Entry(NamedTuple):
     class_name: str
     summary: str
     actions: tuple[ActionKind, ...]
+    offline: bool = False  # It learns from a dataset, not in an env.
 
 
 ALGORITHMS = {
@@ -31,6 +32,8 @@ ALGORITHMS = {
         "SAC", "soft actor-critic: the first to try when frames are dear", ("discrete", "continuous")
     ),
     "redq": Entry("REDQ", "SAC with many critics and many updates: the fewest frames", ("continuous",)),
+    "iql": Entry("IQL", "implicit Q-learning: the first to try on a dataset", _ANY, offline=True),
+    "cql": Entry("CQL", "conservative Q-learning, from a dataset", ("discrete", "continuous"), offline=True),
 }
 
 
@@ -46,11 +49,25 @@ def algorithm_class(name: str) -> "type[Algorithm]":
     return getattr(importlib.import_module(f"{__package__}.{name}"), class_name)
 
 
-def fitting_algorithms(kind: ActionKind) -> list[str]:
-    return [name for name, entry in ALGORITHMS.items() if kind in entry.actions]
+def length_unit(name: str) -> str:
+    """What a run of this algorithm counts its length in."""
+    return "update" if algorithm_entry(name).offline else "frame"
 
 
-def require_fit(name: str, kind: ActionKind) -> None:
-    if kind not in algorithm_entry(name).actions:
-        fitting = ", ".join(fitting_algorithms(kind))
+def fitting_algorithms(kind: ActionKind, offline: bool = False) -> list[str]:
+    return [name for name, entry in ALGORITHMS.items() if kind in entry.actions and entry.offline == offline]
+
+
+def require_fit(name: str, kind: ActionKind, offline: bool = False) -> None:
+    entry, fitting = algorithm_entry(name), ", ".join(fitting_algorithms(kind, offline))
+    if offline and not entry.offline:
+        raise UsageError(
+            f"{name} must act in an env, so it cannot learn from a dataset. These can: {fitting}."
+        )
+    if entry.offline and not offline:
+        raise UsageError(
+            f"{name} learns from a dataset: name one as minari:ID, which `canter eval RUN --record ID` writes. "
+            f"These learn in this env: {fitting}."
+        )
+    if kind not in entry.actions:
         raise UsageError(f"{name} cannot take this env's {kind} actions. These can: {fitting}.")

@@ -11,7 +11,7 @@ from typing import Any
 
 from canter.algorithms.common.options import Option, flag, options_of, read_options
 from canter.algorithms.common.settings import Settings
-from canter.algorithms.registry import ALGORITHMS, algorithm_class
+from canter.algorithms.registry import ALGORITHMS, algorithm_class, length_unit
 
 
 def run_train(algorithm: str, env: str, settings: dict[str, list[str]], as_json: bool, **places: Any) -> None:
@@ -34,7 +34,27 @@ def run_eval(run: str, as_json: bool, **options: Any) -> None:
 
     result = evaluate(run, **options)
     text = f"Return {result['return']:,.2f} ± {result['std']:,.2f} over {result['episodes']} episodes."
+    if options["video"]:
+        print(f"Wrote {options['video']}.", file=sys.stderr)
+    if options["record"]:
+        print(f"Recorded. Next: canter train iql minari:{options['record']}", file=sys.stderr)
     print(json.dumps(result) if as_json else text)
+
+
+def run_plot(runs: list[str], **options: Any) -> None:
+    from canter.runs.plot import plot
+
+    print(f"Wrote {plot(runs, **options)}.")
+
+
+def run_export(run: str, file: str, best: bool) -> None:
+    from canter.runs.export import export
+
+    inputs, outputs = export(run, file, best=best)
+    print(f"Wrote {file}.")
+    for side, ports in (("input ", inputs), ("output", outputs)):
+        for port in ports:
+            print(f"  {side} {port}")
 
 
 def run_check(env: str, env_args: list[str]) -> None:
@@ -47,7 +67,9 @@ def run_check(env: str, env_args: list[str]) -> None:
         check_env_specs(batch)
     print(f"{env} keeps to its spaces.")
     print(f"  observes {source.interface.observation_space}\n  takes    {source.interface.action_space}")
-    print(f"Next: canter train {fitting_algorithms(source.interface.actions.kind)[0]} {shlex.quote(env)}")
+    print(
+        f"Next: canter train {fitting_algorithms(source.interface.actions.kind, source.offline)[0]} {shlex.quote(env)}"
+    )
 
 
 def run_list(algorithm: str | None) -> None:
@@ -93,12 +115,13 @@ def _print_trained(trained: Any, as_json: bool) -> None:
     agents = trained if isinstance(trained, list) else [trained]
     text = sys.stderr if as_json else sys.stdout
     for summary in (agent.summary for agent in agents):
-        work = f"{summary['frames']:,} frames in {summary['train_seconds']:,.1f} s"
-        print(f"{summary['run']}: return {summary['return']:,.2f} after {work}.", file=text)
+        work = f"{summary['frames']:,} {length_unit(agents[0].config.algorithm)}s in {summary['train_seconds']:,.1f} s"
+        score = "no return" if summary["return"] is None else f"return {summary['return']:,.2f}"
+        print(f"{summary['run']}: {score} after {work}.", file=text)
     if isinstance(trained, list):
         runs = [agent.summary for agent in agents]
         totals = {name: sum(run[name] for run in runs) for name in ("frames", "updates", "train_seconds")}
-        median = statistics.median(run["return"] for run in runs)
+        median = None if summary["return"] is None else statistics.median(run["return"] for run in runs)
         summary = summary | totals | {"run": str(agents[0].run.parent), "return": median, "runs": runs}
     print(
         f"Next: canter {'plot' if isinstance(trained, list) else 'eval'} {shlex.quote(summary['run'])}",

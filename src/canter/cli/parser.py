@@ -8,7 +8,7 @@ import canter
 from canter.algorithms.registry import ALGORITHMS
 from canter.core.errors import UsageError, suggest
 
-_ENV_HELP = "a Gymnasium id, gym:ID, dm_control:DOMAIN/TASK or module:callable"
+_ENV_HELP = "a Gymnasium id, gym:ID, dm_control:DOMAIN/TASK, minari:ID or module:callable"
 _RUN_HELP = "a folder that `canter train` wrote"
 
 
@@ -69,7 +69,9 @@ def _add_commands(subparsers: Any) -> None:
 
     resume = command("resume", "go on from a run's last checkpoint")
     resume.add_argument("run", metavar="RUN", help=_RUN_HELP)
-    resume.add_argument("--frames", metavar="TOTAL", help="a new total of frames")
+    resume.add_argument(
+        "--frames", "--updates", metavar="TOTAL", help="a new total of frames; offline, of updates"
+    )
     add_json(resume)
 
     evaluate = command("eval", "score a run's policy on deterministic episodes")
@@ -77,8 +79,21 @@ def _add_commands(subparsers: Any) -> None:
     evaluate.add_argument("--episodes", type=int, default=100, metavar="N", help="default 100")
     evaluate.add_argument("--seed", type=int, default=0, metavar="N", help="default 0")
     evaluate.add_argument("--env", metavar="ENV", help="another env with the same spaces")
+    evaluate.add_argument("--video", metavar="FILE", help="film the first episode, as .mp4 or .gif")
+    evaluate.add_argument("--record", metavar="ID", help="write the episodes as a new Minari dataset")
     add_best(evaluate)
     add_json(evaluate)
+
+    plot = command("plot", "draw the learning curves of runs; those that differ only in seed form one")
+    plot.add_argument("runs", nargs="+", metavar="RUN", help="a run, or a folder of runs")
+    plot.add_argument("--out", default="curves.png", metavar="FILE", help=".png or .svg; default curves.png")
+    plot.add_argument("--x", default="frames", choices=["frames", "seconds"], help="default frames")
+    plot.add_argument("--metric", metavar="NAME", help="a figure of metrics.jsonl; by default the return")
+
+    export = command("export", "write a run's policy as a file that runs without canter")
+    export.add_argument("run", metavar="RUN", help=_RUN_HELP)
+    export.add_argument("file", metavar="FILE", help=".onnx, or .pt2 for torch.export.load")
+    add_best(export)
 
     check = command("check", "step an env at random, and hold what it gives to its spaces")
     check.add_argument("env", metavar="ENV", help=_ENV_HELP)

@@ -18,12 +18,13 @@ _MASK = "action_mask"
 _BOOKKEEPING = ("step_count", "episode_reward", "is_init")
 
 
-def adopt(made: Any, use_mask: bool) -> tuple[EnvBase, Interface]:
+def adopt(made: Any, use_mask: bool, exact_rewards: bool = False) -> tuple[EnvBase, Interface]:
     """The env and its interface. With `use_mask`, a mask of legal actions is used where the env has one."""
+    wrap = _ExactRewards if exact_rewards and isinstance(made, gymnasium.Env) else GymWrapper
     if isinstance(made, gymnasium.Env):
         observation_space, action_space = _spaces_of(made, "")
         if use_mask and _has_mask_beside(made):
-            env = GymWrapper(_MaskInObservation(made), categorical_action_encoding=True)
+            env = wrap(_MaskInObservation(made), categorical_action_encoding=True)
             return env, Interface(observation_space, action_space, _MASK)
     elif isinstance(made, gymnasium.vector.VectorEnv):
         observation_space, action_space = _spaces_of(made, "single_" * hasattr(made, "single_action_space"))
@@ -33,8 +34,8 @@ def adopt(made: Any, use_mask: bool) -> tuple[EnvBase, Interface]:
         raise UsageError(
             f"The env maker must return a Gymnasium env or a canter env, not {type(made).__name__}."
         )
-    masked = use_mask and _has_mask_inside(observation_space, action_space)
-    env = GymWrapper(made, categorical_action_encoding=True)
+    masked = use_mask and has_mask_inside(observation_space, action_space)
+    env = wrap(made, categorical_action_encoding=True)
     return env, Interface(observation_space, action_space, _MASK if masked else None)
 
 
@@ -46,14 +47,14 @@ def _spaces_of(env: Any, prefix: str) -> list[spaces.Space]:
     return [getattr(env, name) for name in names]
 
 
-def _has_mask_inside(observation_space: spaces.Space, action_space: spaces.Space) -> bool:
+def has_mask_inside(observation_space: spaces.Space, action_space: spaces.Space) -> bool:
     if not (isinstance(observation_space, spaces.Dict) and isinstance(action_space, spaces.Discrete)):
         return False
     return _MASK in observation_space.spaces and observation_space[_MASK].shape == (action_space.n,)
 
 
 def _has_mask_beside(env: gymnasium.Env) -> bool:
-    if not isinstance(env.action_space, spaces.Discrete) or _has_mask_inside(
+    if not isinstance(env.action_space, spaces.Discrete) or has_mask_inside(
         env.observation_space, env.action_space
     ):
         return False
@@ -61,6 +62,10 @@ def _has_mask_beside(env: gymnasium.Env) -> bool:
         return True
     result = env.reset()
     return isinstance(result, tuple) and isinstance(result[-1], dict) and _MASK in result[-1]
+
+
+class _ExactRewards(GymWrapper):
+    _reward_dtype = np.float64
 
 
 class _MaskInObservation(gymnasium.Wrapper):
@@ -115,7 +120,7 @@ def _interface_of_specs(env: EnvBase, use_mask: bool) -> Interface:
         raise UsageError("canter train takes several choices as indices: give them Categorical specs.")
     observation_space, action_space = _space(observations, "observation"), _space(actions, "action")
     mask_key = env.action_masks.get(env.action_keys[0]) or (
-        _has_mask_inside(observation_space, action_space) and _MASK
+        has_mask_inside(observation_space, action_space) and _MASK
     )
     return Interface(observation_space, action_space, (mask_key or None) if use_mask else None, one_hot)
 

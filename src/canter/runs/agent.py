@@ -1,5 +1,6 @@
 """A trained agent: loading it, acting with it and evaluating it."""
 
+import contextlib
 import os
 import statistics
 import warnings
@@ -20,8 +21,10 @@ from canter.runs.config import PYTHON_OBJECT, RunConfig
 from canter.runs.evaluation import episode_returns
 from canter.runs.folder import RunFolder
 from canter.runs.imports import import_callable
+from canter.runs.recording import new_dataset_folder, recording
 from canter.runs.sources import EnvSource, env_source
 from canter.runs.streams import private_streams
+from canter.runs.video import checked_video, film, without_display
 
 Env = str | Callable[..., Any]
 
@@ -173,21 +176,36 @@ def evaluate(
     env: Env | None = None,
     best: bool = False,
     network: Any = None,
+    record: str | None = None,
+    video: str | os.PathLike[str] | None = None,
 ) -> Mapping[str, Any]:
     """The mean `return` of deterministic episodes in the real env, its `std`, and the count of `episodes`.
 
     Args:
         run: an agent, or a run folder, which `best` and `network` are for as in `load`.
         env: another env with the same spaces; needed again if the run was given a callable.
+        record: the id of a new Minari dataset to write these episodes to.
+        video: an `.mp4` or `.gif` file to film the first of them into.
     """
     if episodes < 1:
         raise UsageError(f"--episodes must be at least 1: got {episodes}.")
+    seed, video_file = checked_seed(seed), None if video is None else checked_video(video)
+    if record is not None:
+        new_dataset_folder(record)
     agent = (
         run
         if isinstance(run, Agent) and not best
         else load(getattr(run, "run", run), best=best, network=network)
     )
-    returns = episode_returns(agent.policy, agent.env_source(env), episodes, checked_seed(seed))
+    with without_display() if video_file else contextlib.nullcontext():
+        source = agent.env_source(env).real_env()
+        if video_file:
+            film(agent.policy, source, video_file, seed)
+    if record is None:
+        returns = episode_returns(agent.policy, source, episodes, seed)
+    else:
+        with recording(record, source, agent.config.algorithm) as recorder:
+            returns = episode_returns(agent.policy, source.with_exact_rewards(), episodes, seed, recorder)
     return {"return": statistics.fmean(returns), "std": statistics.pstdev(returns), "episodes": len(returns)}
 
 

@@ -36,7 +36,7 @@ class RunConfig:
         values = {
             field.name: getattr(self.settings, field.name) for field in dataclasses.fields(self.settings)
         }
-        values["env_args"] = [_spelled(key, value) for key, value in values["env_args"].items()]
+        values["env_args"] = [spelled_argument(key, value) for key, value in values["env_args"].items()]
         versions = {"canter": canter.__version__, "python": platform.python_version()}
         versions |= {name: importlib.metadata.version(name) for name in _LIBRARIES}
         stored = {
@@ -105,7 +105,7 @@ def _read_toml(path: Path) -> dict[str, Any]:
         ) from None
 
 
-def _spelled(key: str, value: Any) -> str:
+def spelled_argument(key: str, value: Any) -> str:
     text = value if isinstance(value, str) and literal(value) == value else repr(value)
     if type(literal(text)) is not type(value):
         raise UsageError(

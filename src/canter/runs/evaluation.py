@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -10,9 +11,9 @@ from canter.algorithms.common.policy import Policy
 from canter.algorithms.common.prepared import Prepare
 from canter.collectors.flat import FlatCollector
 from canter.core.errors import UsageError
-from canter.core.record import Record, to_array, to_tensor
+from canter.core.record import FlatPolicy, Record, to_array, to_tensor
 from canter.core.seeding import derive_seed
-from canter.envs import StepCounter, TransformedEnv
+from canter.envs import EnvBase, StepCounter, TransformedEnv
 from canter.runs.sources import EnvSource
 from canter.runs.streams import private_streams
 
@@ -22,25 +23,26 @@ _STEPS_PER_CHUNK = 20
 LONGEST_EPISODE = 10_000
 
 
-def episode_returns(policy: Policy, source: EnvSource, episodes: int, seed: int) -> list[float]:
+def episode_returns(
+    policy: Policy, source: EnvSource, episodes: int, seed: int, recorder: Any = None
+) -> list[float]:
     """The returns of `episodes` deterministic episodes in the real env.
 
     Each env plays a number of episodes that is fixed beforehand. Taking the first ones to end instead would
-    favour short episodes.
+    favour short episodes. A `Recorder` is told of each episode whether it counts.
     """
     require_same_interface(policy.interface, source)
     with private_streams(seed), source.make_batch(min(episodes, _MOST_ENVS)) as base:
-        env = TransformedEnv(base, Prepare(policy.interface), auto_unwrap=False)
-        if not source.has_time_limit:
-            env.append_transform(StepCounter(LONGEST_EPISODE))
-        if policy.actor.memory:
-            env.append_transform(policy.actor.memory.make_tensordict_primer())
-        env.set_seed(derive_seed(seed, "evaluation"))
+        watched = base if recorder is None else TransformedEnv(base, recorder, auto_unwrap=False)
+        env = evaluation_env(watched, policy, source, seed)
         wanted = [(episodes + row) // env.num_rows for row in range(env.num_rows)]
         returns: list[list[float]] = [[] for _ in wanted]
         missing, cut_short = episodes, 0
         for row, total, length in _ended_episodes(policy, FlatCollector(env)):
-            if len(returns[row]) < wanted[row]:
+            counts = len(returns[row]) < wanted[row]
+            if recorder is not None:
+                recorder.close_episode(row, keep=counts)
+            if counts:
                 returns[row].append(total)
                 cut_short += length == LONGEST_EPISODE and not source.has_time_limit
                 if not (missing := missing - 1):
@@ -50,6 +52,17 @@ def episode_returns(policy: Policy, source: EnvSource, episodes: int, seed: int)
             f"{cut_short} of {episodes} episodes were cut off after {LONGEST_EPISODE:,} steps.", stacklevel=2
         )
     return [total for row in returns for total in row]
+
+
+def evaluation_env(base: EnvBase, policy: Policy, source: EnvSource, seed: int) -> EnvBase:
+    """`base`, seeded, as the policy of `acting` sees it."""
+    env = TransformedEnv(base, Prepare(policy.interface), auto_unwrap=False)
+    if not source.has_time_limit:
+        env.append_transform(StepCounter(LONGEST_EPISODE))
+    if policy.actor.memory:
+        env.append_transform(policy.actor.memory.make_tensordict_primer())
+    env.set_seed(derive_seed(seed, "evaluation"))
+    return env
 
 
 def require_same_interface(interface: Interface, source: EnvSource) -> None:
@@ -71,14 +84,20 @@ def require_same_interface(interface: Interface, source: EnvSource) -> None:
         )
 
 
-def _ended_episodes(policy: Policy, collector: FlatCollector) -> Iterator[tuple[int, float, int]]:
-    """The row, return and length of each episode, as it ends."""
+def acting(policy: Policy) -> FlatPolicy:
+    """The deterministic policy, on arrays."""
     keys = [*policy.interface.features.keys, "action_mask", "recurrent_state"]
 
     def act(record: Record) -> Record:
         acted = policy.act({key: to_tensor(record[key]) for key in keys if key in record})
         return {key: to_array(value) for key, value in acted.items()}
 
+    return act
+
+
+def _ended_episodes(policy: Policy, collector: FlatCollector) -> Iterator[tuple[int, float, int]]:
+    """The row, return and length of each episode, as it ends."""
+    act = acting(policy)
     totals, lengths = np.zeros(collector.env.num_rows), np.zeros(collector.env.num_rows, int)
     while True:
         chunk = collector.collect(act, _STEPS_PER_CHUNK)

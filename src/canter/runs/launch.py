@@ -8,7 +8,7 @@ from typing import Any
 
 from canter.algorithms.common.algorithm import Algorithm
 from canter.algorithms.common.options import options_of, read_options
-from canter.algorithms.registry import algorithm_class
+from canter.algorithms.registry import algorithm_class, length_unit
 from canter.core.errors import UsageError
 from canter.core.jit import load_compiler
 from canter.fused.threads import limited_threads
@@ -126,7 +126,7 @@ def resume(
             if checkpoint is not None:
                 training.restore(checkpoint)
                 del checkpoint  # It maps a file that the run will delete.
-                reporter.note(f"Going on from frame {built.frames:,}.")
+                reporter.note(f"Going on from {reporter.unit} {built.frames:,}.")
             if lengthened != stored:
                 if built.frames > built.total_frames:
                     raise UsageError(f"--frames is the new total, and this run already has {built.frames:,}.")
@@ -146,7 +146,8 @@ def _built(config: RunConfig, source: EnvSource, network: Any, fresh: bool) -> I
         origin.read_config()
         if (start := origin.load_checkpoint()) is None:
             raise UsageError(f"--init-from {origin.path} has no checkpoint yet.")
-    threads = (settings.threads, 1) if settings.backend == "fused" else (1, settings.threads)
+    blas_threads = algorithm_class(config.algorithm).blas_threads(settings, source.interface)
+    threads = (blas_threads, 1) if settings.backend == "fused" else (1, settings.threads)
     load_compiler()
     with (
         private_streams(settings.seed),
@@ -176,7 +177,7 @@ def _create_folders(out: Location | None, configs: list[RunConfig], by_seed: boo
 
 
 def _announce(config: RunConfig, folder: RunFolder, notes: list[str], progress: bool) -> Reporter:
-    reporter, settings = Reporter(progress), config.settings
+    reporter, settings = Reporter(progress, length_unit(config.algorithm)), config.settings
     for note in notes:
         reporter.note(note)
     how = f"{settings.backend} backend, {settings.device}"
@@ -194,6 +195,6 @@ def _finish(training: Training, config: RunConfig, source: EnvSource, folder: Ru
         "frames": training.algorithm.frames,
         "updates": training.algorithm.updates,
         "train_seconds": training.position.seconds,
-        "return": training.evaluate(agent.policy),
+        "return": training.evaluate(agent.policy) if source.can_evaluate else None,
     }
     return agent

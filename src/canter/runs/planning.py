@@ -25,7 +25,7 @@ _COPIES_OF_WEIGHTS = 16  # Several networks, each with gradients, two moments an
 def plan_run(algorithm: str, source: EnvSource, given: Mapping[str, Any]) -> tuple[RunConfig, list[str]]:
     """The run's whole config, and notes on what was chosen. `given` beats the preset, which beats defaults."""
     kind, interface = algorithm_class(algorithm), source.interface
-    require_fit(algorithm, interface.actions.kind)
+    require_fit(algorithm, interface.actions.kind, source.offline)
     preset = presets(algorithm).get(source.preset_name, {}) if given.get("preset", True) else {}
     chosen = preset | dict(given)
     settings: Any = kind.Settings(**kind.defaults_for(interface, chosen) | chosen)

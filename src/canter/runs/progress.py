@@ -14,7 +14,8 @@ _SECONDS_BETWEEN_LINES = 10.0  # Where standard error is no terminal.
 class Reporter:
     """A live bar in a terminal, and now and then a line elsewhere. When not `shown`, nothing."""
 
-    def __init__(self, shown: bool) -> None:
+    def __init__(self, shown: bool, unit: str = "frame") -> None:
+        self.unit = unit
         self._console = Console(stderr=True, quiet=not shown, highlight=False, markup=False, emoji=False)
         self._live = self._console.is_terminal or self._console.is_jupyter
         self._bar = Progress(
@@ -38,11 +39,11 @@ class Reporter:
         rate = frames / seconds if seconds else 0.0
         left = datetime.timedelta(seconds=round(max(total - frames, 0) / rate)) if rate else "?"
         shown_score = "-" if score is None else f"{score:,.1f}"
-        text = f"return {shown_score}  {rate:,.0f} frames/s  {left} left"
+        text = f"return {shown_score}  {rate:,.0f} {self.unit}s/s  {left} left"
         if self._live:
             self._bar.update(self._task, completed=min(frames / total, 1.0), description=text, refresh=True)
         else:
-            self.note(f"{frames:,} of {total:,} frames  {text}")
+            self.note(f"{frames:,} of {total:,} {self.unit}s  {text}")
 
     def __enter__(self) -> Self:
         self._bar.start()

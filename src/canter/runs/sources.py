@@ -1,5 +1,6 @@
 """From the ENV of a command to the envs that a run trains on and is evaluated in."""
 
+import copy
 import functools
 import inspect
 import math
@@ -27,10 +28,12 @@ class EnvSource:
     A maker that has a `num_envs` parameter is asked for a whole batch. Any other is called for each env.
     """
 
+    offline = False  # Whether `make_task` gives a dataset.
+
     def __init__(
         self, name: str, maker: Callable[..., Any], env_args: Mapping[str, Any], use_mask: bool
     ) -> None:
-        self.name = name
+        self.name, self.env_args, self._maker = name, dict(env_args), maker
         self._make = functools.partial(_make_one, name, maker, dict(env_args), use_mask)
         self._sizes_itself = _takes(maker, "num_envs") and "num_envs" not in env_args
         env, self.interface = self._make(**{"num_envs": 1} if self._sizes_itself else {})
@@ -41,6 +44,24 @@ class EnvSource:
     @property
     def preset_name(self) -> str:
         return self.name.removeprefix("gym:")
+
+    @property
+    def can_evaluate(self) -> bool:
+        return True
+
+    def real_env(self) -> "EnvSource":
+        """The source of the envs that `make_batch` gives."""
+        return self
+
+    def with_exact_rewards(self) -> "EnvSource":
+        """The same envs, but a Gymnasium env's rewards are not rounded to float32."""
+        exact = copy.copy(self)
+        exact._make = functools.partial(self._make, exact_rewards=True)
+        return exact
+
+    def make_raw(self, **env_args: Any) -> Any:
+        """One env just as the maker gives it."""
+        return self._maker(**self.env_args | env_args, **{"num_envs": 1} if self._sizes_itself else {})
 
     def note(self, settings: Settings) -> str | None:
         """What a user should know of the env that `make_task` trains on."""
@@ -87,6 +108,7 @@ class _AtariSource(EnvSource):
         from canter.envs.adapters.atari import make_atari
 
         self.name, self.rows_per_env, self.has_time_limit = name, 1, True
+        self.env_args = dict(env_args)
         self._make_atari = functools.partial(make_atari, self.preset_name, **env_args)
         with users_code(f"Making {name}"), self.make_batch(1) as env:
             self.interface = Interface(env.single_observation_space, env.single_action_space, atari=True)
@@ -97,6 +119,12 @@ class _AtariSource(EnvSource):
 
     def make_batch(self, rows: int, workers: int = 0) -> Any:
         return self._make_atari(rows, training=False)
+
+    def with_exact_rewards(self) -> EnvSource:
+        return self
+
+    def make_raw(self, **env_args: Any) -> Any:
+        return self.make_batch(1)
 
 
 def env_source(
@@ -111,6 +139,10 @@ def env_source(
     if env == PYTHON_CALLABLE:
         raise UsageError("This run was given its env as a Python callable. Pass that again, as env=.")
     prefix, _, rest = env.partition(":")
+    if prefix == "minari":
+        from canter.runs.datasets import DatasetSource
+
+        return DatasetSource(rest, env_args, use_mask)
     if prefix == "dm_control":
         from canter.envs.adapters.dm_control import make_dm_control
 
@@ -130,10 +162,15 @@ def env_source(
 
 
 def _make_one(
-    name: str, maker: Callable[..., Any], env_args: dict[str, Any], use_mask: bool, **size: int
+    name: str,
+    maker: Callable[..., Any],
+    env_args: dict[str, Any],
+    use_mask: bool,
+    exact_rewards: bool = False,
+    **size: int,
 ) -> tuple[EnvBase, Interface]:
     with users_code(f"Making {name}" + " with these --env-args" * bool(env_args)):
-        return adopt(maker(**env_args, **size), use_mask)
+        return adopt(maker(**env_args, **size), use_mask, exact_rewards)
 
 
 def _first(make: Callable[[], tuple[EnvBase, Interface]]) -> EnvBase:

@@ -97,7 +97,8 @@ class Training:
             self._draw()
             if interrupted.is_set():
                 self._reporter.note(
-                    f"Saved at frame {algorithm.frames:,}. Go on with: canter resume {self._folder.path}"
+                    f"Saved at {self._reporter.unit} {algorithm.frames:,}. "
+                    f"Go on with: canter resume {self._folder.path}"
                 )
                 raise KeyboardInterrupt
 
@@ -191,8 +192,9 @@ class Training:
 
     def _diverged(self, what: str) -> DivergedError:
         return DivergedError(
-            f"Training diverged at frame {self.algorithm.frames:,}: {what}. {self._folder.path} keeps its last good "
-            "checkpoint. Try a lower --lr or --max-grad-norm, and check the scale of the env's rewards."
+            f"Training diverged at {self._reporter.unit} {self.algorithm.frames:,}: {what}. "
+            f"{self._folder.path} keeps its last good checkpoint. "
+            "Try a lower --lr or --max-grad-norm, and check the scale of the env's rewards."
         )
 
     def _tensorboard(self) -> contextlib.AbstractContextManager[Any]:
