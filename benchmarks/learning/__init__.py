@@ -1,0 +1,1 @@
+"""Long runs that show what each algorithm learns. Run `python -m benchmarks.learning [TEXT...]`."""
