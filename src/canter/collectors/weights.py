@@ -53,7 +53,7 @@ def load_weights(policy: Any, weights: Mapping[str, torch.Tensor]) -> None:
     for name, tensor in list(own.items()):
         if torch.nn.parameter.is_lazy(tensor):
             if name in weights:
-                tensor.materialize(weights[name].shape)  # type: ignore[attr-defined]
+                tensor.materialize(weights[name].shape)
             else:
                 del own[name]
     _check_fit(weights, own)

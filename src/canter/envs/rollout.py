@@ -20,6 +20,12 @@ Allocate: TypeAlias = Callable[[Key, Sequence[int], Array], Array]
 # A rollout that may end early starts with room for this many steps, and doubles it when it is full.
 _FIRST_CAPACITY = 512
 
+# Appending a small array's bytes to a queue is several times quicker than assigning it to its place.
+_MOST_BYTES_TO_QUEUE = 256
+
+# The array as [time, rows, ...], the shape and dtype of one step of it, and its queue if it has one.
+_Column: TypeAlias = tuple[Array, Any, Any, bytearray | None]
+
 
 @torch.no_grad()
 def run_steps(
@@ -77,47 +83,60 @@ class _Columns:
         self.capacity = capacity
         self._allocate = allocate or new_array
         self._stored_key = stored_key
-        # The array as [time, rows, ...], and the shape and dtype of one step of it.
-        self._columns: dict[Key, tuple[Array, Any, Any]] = {}
+        self._columns: dict[Key, _Column] = {}
 
     def write(self, time: int, record: Record) -> None:
         columns = self._columns
         for key, array in record.items():
-            column, shape, dtype = columns.get(key) or self._begin(time, key, array)
-            if array.dtype is dtype and array.shape == shape:
+            column, shape, dtype, queued = columns.get(key) or self._begin(time, key, array)
+            if array.dtype is not dtype or array.shape != shape:
+                self._write_unlike(time, key, array)
+            elif queued is None:
                 column[time] = array
             else:
-                self._write_unlike(time, key, array)
+                queued += array.tobytes()
         if len(record) != len(columns):
             for key in columns.keys() - record.keys():
-                columns[key][0][time] = 0
+                self._flushed(key, time)[time] = 0
 
     def grow(self, limit: int) -> None:
         filled, self.capacity = self.capacity, min(2 * self.capacity, limit)
-        for key, (column, _, _) in self._columns.items():
+        for key in self._columns:
+            column = self._flushed(key, filled)
             self._add(key, column[0])[0][:filled] = column
 
     def finish(self, steps: int) -> Record:
-        record = {self._stored_key(key): entry[0].swapaxes(0, 1) for key, entry in self._columns.items()}
+        record = {self._stored_key(key): self._flushed(key, steps).swapaxes(0, 1) for key in self._columns}
         if steps == self.capacity:
             return record
         return {key: arrays.copy(array[:, :steps]) for key, array in record.items()}
 
-    def _begin(self, time: int, key: Key, example: Array) -> tuple[Array, Any, Any]:
+    def _flushed(self, key: Key, time: int) -> Array:
+        """The key's column, with the queued steps, which end just before `time`, written into it."""
+        column, shape, dtype, queued = self._columns[key]
+        if queued:
+            steps = np.frombuffer(bytes(queued), dtype).reshape(-1, *shape)
+            column[time - len(steps) : time] = steps
+            queued.clear()
+        return column
+
+    def _begin(self, time: int, key: Key, example: Array) -> _Column:
         entry = self._add(key, example)
         if time:
             entry[0][:time] = 0
         return entry
 
-    def _add(self, key: Key, example: Array) -> tuple[Array, Any, Any]:
+    def _add(self, key: Key, example: Array) -> _Column:
         shape = (example.shape[0], self.capacity, *example.shape[1:])
         array = self._allocate(self._stored_key(key), shape, example)
-        entry = self._columns[key] = (array.swapaxes(0, 1), example.shape, example.dtype)
+        is_small = isinstance(example, np.ndarray) and example.nbytes <= _MOST_BYTES_TO_QUEUE
+        entry = (array.swapaxes(0, 1), example.shape, example.dtype, bytearray() if is_small else None)
+        self._columns[key] = entry
         return entry
 
     def _write_unlike(self, time: int, key: Key, array: Array) -> None:
         """Write a value unlike the earlier ones without broadcasting or rounding it."""
-        column, shape, dtype = self._columns[key]
+        column, (_, shape, dtype, _) = self._flushed(key, time), self._columns[key]
         if array.shape != shape:
             raise EnvOutputError(
                 f"{self._stored_key(key)!r} has shape {list(array.shape[1:])} at step {time}, "

@@ -55,7 +55,7 @@ def death(worker: int, status: int | None) -> WorkerError:
     return WorkerError(f"Worker {worker} died with exit code {status}{cause}.")
 
 
-def _usage_error(kind: type[UsageError], message: str) -> WorkerError:
+def _usage_error(kind: type, message: str) -> WorkerError:
     both = _also_worker_error(kind)
     error = both.__new__(both)  # Its constructor may take other arguments than a message.
     error.args = (message,)

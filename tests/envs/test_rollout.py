@@ -1,0 +1,39 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from canter.envs import rollout
+from tests.toy_envs import ArrayCounter
+
+VALUES = st.lists(
+    st.sampled_from([None, np.int32(3), np.float32(0.5), np.float64(0.1)]), min_size=1, max_size=12
+)
+
+
+@pytest.mark.parametrize("width", [1, 100])
+@pytest.mark.parametrize("stop_when_done", [False, True])
+@given(VALUES)
+def test_keys_that_come_go_and_widen_are_kept_in_uncleared_memory(width, stop_when_done, given_values):
+    env, remaining = ArrayCounter((99, 99)), iter(given_values)
+    step_rows = env.step_rows
+
+    def step_with_info(record):
+        value = next(remaining)
+        return step_rows(record) | ({} if value is None else {"info": np.full((width, 2), value).T})
+
+    env.step_rows = step_with_info
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(rollout, "_FIRST_CAPACITY", 2)
+        record = rollout.run_steps(
+            env,
+            env.random_policy(),
+            env.reset_rows(np.ones(2, bool), {}),
+            len(given_values),
+            stop_when_done=stop_when_done,
+            allocate=lambda key, shape, example: np.full(shape, 77, example.dtype),
+        )
+    steps = len(given_values)
+    info = record.get(("next", "info"), np.zeros((2, steps, width)))
+    assert (info == np.array([float(value or 0) for value in given_values])[:, None]).all()
+    assert record["observation"][..., 0].tolist() == [list(range(1, steps + 1))] * 2
