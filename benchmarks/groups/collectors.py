@@ -1,0 +1,120 @@
+"""Batches of 200 frames from one process, two synchronous workers and two asynchronous ones."""
+
+import contextlib
+import functools
+import multiprocessing
+from collections.abc import Callable, Iterator
+from multiprocessing.connection import Connection
+from typing import Any
+
+from benchmarks.harness import Group, Workload, part
+
+FRAMES = 200
+KINDS = {"single": "Collector", "two sync": "MultiSyncCollector", "two async": "MultiAsyncCollector"}
+PONG = "ALE/Pong-v5"
+
+
+def gym_env(library: str, name: str) -> Any:
+    return part(library, "envs").GymEnv(name)
+
+
+@contextlib.contextmanager
+def running(library: str, kind: str, env: str, policy: Any) -> Iterator[Any]:
+    make = functools.partial(gym_env, library, env)
+    collector_class = getattr(part(library, "collectors"), KINDS[kind])
+    collector = collector_class(make if kind == "single" else [make] * 2, policy, frames_per_batch=FRAMES)
+    try:
+        collector.set_seed(0)
+        yield collector
+    finally:
+        collector.shutdown()
+
+
+def pendulum(kind: str, batches: int = 20) -> Workload:
+    """A call takes many batches, since asynchronous workers have one each ready when it begins."""
+
+    def setup(library: str) -> Iterator[Callable[[], object]]:
+        from tensordict.nn import TensorDictModule
+
+        network = part(library, "modules").MLP(in_features=3, out_features=1, num_cells=[64, 64])
+        policy = TensorDictModule(network, in_keys=["observation"], out_keys=["action"])
+        with running(library, kind, "Pendulum-v1", policy) as collector:
+            stream = iter(collector)
+            yield lambda: [next(stream).numel() for _ in range(batches)]
+
+    return Workload(f"Pendulum, {kind}, a batch", setup, units=batches)
+
+
+def pong(kind: str, batches: int = 8) -> Workload:
+    def ours() -> Iterator[Callable[[], object]]:
+        with running("canter", kind, PONG, None) as collector:
+
+            def call() -> object:
+                # With a limit, no worker collects ahead while the clock is stopped.
+                collector.total_frames = collector.frames + batches * FRAMES
+                return [batch.numel() for batch in collector]
+
+            yield call
+
+    def bare() -> Iterator[Callable[[], object]]:
+        """The processes emulate their whole share without waiting for each other, and keep nothing."""
+        if kind == "single":
+            yield functools.partial(emulator(0), batches * FRAMES)
+            return
+        context = multiprocessing.get_context("spawn")
+        pipes = [context.Pipe() for _ in range(2)]
+        processes = [
+            context.Process(target=emulate_on_request, args=(end, seed), daemon=True)
+            for seed, (_, end) in enumerate(pipes)
+        ]
+        for process in processes:
+            process.start()
+
+        def ask(frames: int) -> object:
+            for pipe, _ in pipes:
+                pipe.send(frames)
+            return [pipe.recv() for pipe, _ in pipes]
+
+        yield functools.partial(ask, batches * FRAMES // 2)
+        ask(0)
+        for process in processes:
+            process.join()
+
+    return Workload(
+        f"Pong, {kind}, a batch", lambda library: bare() if library == "bare" else ours(), batches
+    )
+
+
+def emulator(seed: int) -> Callable[[int], None]:
+    """Plays so many frames at random, on ALE's own env without any wrapper."""
+    import ale_py
+    import gymnasium
+    import numpy as np
+
+    gymnasium.register_envs(ale_py)
+    # One frame a step, which is what GymEnv asks of ALE in both libraries.
+    env, rng = gymnasium.make(PONG, frameskip=1).unwrapped, np.random.default_rng(seed)
+    env.reset(seed=seed)
+
+    def play(frames: int) -> None:
+        for action in rng.integers(env.action_space.n, size=frames).tolist():
+            _, _, terminated, truncated, _ = env.step(action)
+            if terminated or truncated:
+                env.reset()
+
+    return play
+
+
+def emulate_on_request(pipe: Connection, seed: int) -> None:
+    play, frames = emulator(seed), -1
+    while frames:
+        play(frames := pipe.recv())
+        pipe.send(None)
+
+
+GROUPS = [
+    Group("collectors", target=4, workloads=[pendulum(kind) for kind in KINDS], turns=5, turn_seconds=0.5),
+    Group(
+        "pixel collectors", target=1 / 1.15, workloads=[pong(kind) for kind in KINDS], peer="bare", turns=5
+    ),
+]
