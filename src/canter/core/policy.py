@@ -68,6 +68,8 @@ class RandomActions:
             self._draw_block()
         actions = self._drawn.pop()
         for key, mask_key in self._masks.items():
+            if mask_key not in record:
+                raise UsageError(f"A legal random action needs the mask {mask_key!r}: pass the current step.")
             actions[key] = like(self._draw_legal(like(record[mask_key], actions[key]), key), actions[key])
         return actions
 

@@ -13,6 +13,7 @@ from gymnasium import spaces
 
 from canter.algorithms.common.policy import Policy
 from canter.algorithms.registry import algorithm_class
+from canter.core.arrays import to_host
 from canter.core.errors import EnvOutputError, UsageError
 from canter.core.record import Record, to_array, to_tensor
 from canter.core.seeding import checked_seed
@@ -95,6 +96,8 @@ class Agent:
         """The observation as a record, and whether it was a batch."""
         interface = self.policy.interface
         codec, space = interface.observation_codec, interface.observation_space
+        if isinstance(observation, torch.Tensor):
+            observation = to_host(observation)
         if (
             isinstance(observation, tuple)
             and len(observation) == 2
