@@ -25,11 +25,13 @@ class DQNSettings(OffPolicySettings):
     lr_schedule: Literal["constant", "linear"] = "linear"
     max_grad_norm: float | None = 10.0
     updates_per_frame: float = 0.25
+    batch_size: int = 64
+    n_step: int = 3
     loss_function: Literal["l2", "smooth_l1"] = "smooth_l1"
     tau: float = 1.0
     target_every: int = 100
     double: bool = setting(True, "pick the next action by the network, and value it by the target")
-    dueling: bool = setting(False, "learn the state's value and the actions' advantages apart")
+    dueling: bool = setting(True, "learn the state's value and the actions' advantages apart")
     initial_epsilon: float = setting(1.0, "first chance of a random action", at_least=0, at_most=1)
     final_epsilon: float = setting(0.02, "last chance of a random action", at_least=0, at_most=1)
     epsilon_frames: int | None = setting(

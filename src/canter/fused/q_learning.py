@@ -49,12 +49,14 @@ class FusedQLearning:
             scores, checked_mask(batch.get(("next", "action_mask")), scores), next_values, next_value
         )
         difference.aim(batch, next_value)
-        loss, grad = difference.fit(self._values(self._network, batch["observation"]), batch["action"])
+        loss, grad, errors = difference.fit(
+            self._values(self._network, batch["observation"]), batch["action"]
+        )
         if self._dueling:
             grad, of_values = np.empty((len(grad), grad.shape[1] + 1), np.float32), grad
             _duel_backward(of_values, grad)
         self._network.backward(grad)
-        return {"loss": loss, "td_error": difference.errors}
+        return {"loss": loss, "td_error": errors}
 
     def _values(self, network: FusedMLP, observation: np.ndarray) -> np.ndarray:
         output = network.forward(observation)
@@ -96,13 +98,13 @@ class FusedDiscreteSAC:
             np.minimum(least, target.forward(following), out=least)
         difference.aim(batch, self._soft_values(following, batch.get(("next", "action_mask")), least)[0])
 
-        least[:], loss_qvalue = np.inf, 0.0
+        least[:], loss_qvalue, largest = np.inf, 0.0, np.zeros(len(least), np.float32)
         for critic in self._critics:
             values = critic.forward(observation)
             np.minimum(least, values, out=least)
-            loss, grad = difference.fit(values, batch["action"])
+            loss, grad, errors = difference.fit(values, batch["action"])
             critic.backward(grad)
-            loss_qvalue += loss
+            loss_qvalue, largest = loss_qvalue + loss, np.maximum(largest, errors)
 
         value, grad, entropy, most_entropy = self._soft_values(observation, batch.get("action_mask"), least)
         shares = row_shares(batch, len(value))
@@ -111,7 +113,7 @@ class FusedDiscreteSAC:
         return figures | {
             "loss_actor": -(shares @ value),
             "loss_qvalue": loss_qvalue,
-            "td_error": difference.errors,
+            "td_error": largest,
         }
 
     def _soft_values(

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from canter.core.errors import UsageError
 from canter.core.jit import kernel
 from canter.fused.heads import HALF_LOG_TWO_PI
 from canter.fused.mlp import FusedMLP, gradient_array
@@ -47,10 +48,12 @@ class TanhPolicy:
     def __init__(
         self, actor: nn.Module, target: nn.Module, smoothing: tuple[float, float] | None = None
     ) -> None:
-        self._actor, self._smoothing = FusedMLP(actor), smoothing
-        self._target = FusedMLP(target, scratch_of=self._actor)
+        self._actor, self._target, self._smoothing = FusedMLP(actor), FusedMLP(target), smoothing
 
-    def act(self, observation: np.ndarray) -> tuple[np.ndarray, Any, Backward]:
+    def noise(self, shape: tuple[int, ...]) -> None:
+        """What `act` takes: it may run in another thread, and so draws nothing itself."""
+
+    def act(self, observation: np.ndarray, noise: None) -> tuple[np.ndarray, Any, Backward]:
         action = np.tanh(self._actor.forward(observation))
 
         def backward(action_grad: np.ndarray, shares: np.ndarray) -> dict[str, float]:
@@ -59,23 +62,25 @@ class TanhPolicy:
 
         return action, 0.0, backward
 
-    def act_next(self, observation: np.ndarray) -> tuple[np.ndarray, Any]:
+    def act_next(self, observation: np.ndarray, shape: tuple[int, ...]) -> tuple[np.ndarray, Any]:
         action = np.tanh(self._target.forward(observation))
         if self._smoothing is None:
             return action, 0.0
         deviation, limit = self._smoothing
-        return (action + (deviation * _noise(action.shape)).clip(-limit, limit)).clip(-1, 1), 0.0
+        return (action + (deviation * _noise(shape)).clip(-limit, limit)).clip(-1, 1), 0.0
 
 
 class TanhNormalPolicy:
     """SAC's actor, which gives means and then log deviations. The bonus is −α log π."""
 
     def __init__(self, actor: nn.Module, temperature: Temperature) -> None:
-        self._actor, self._temperature = FusedMLP(actor), temperature
+        self._actor, self._next_actor, self._temperature = FusedMLP(actor), FusedMLP(actor), temperature
 
-    def act(self, observation: np.ndarray) -> tuple[np.ndarray, Any, Backward]:
+    def noise(self, shape: tuple[int, ...]) -> np.ndarray:
+        return _noise(shape)
+
+    def act(self, observation: np.ndarray, noise: np.ndarray) -> tuple[np.ndarray, Any, Backward]:
         output, alpha = self._actor.forward(observation), self._temperature.alpha
-        noise = _noise((len(output), output.shape[1] // 2))
         action, log_prob = tanh_normal(output, noise)
 
         def backward(action_grad: np.ndarray, shares: np.ndarray) -> dict[str, float]:
@@ -86,12 +91,17 @@ class TanhNormalPolicy:
 
         return action, -alpha * log_prob, backward
 
-    def act_next(self, observation: np.ndarray) -> tuple[np.ndarray, Any]:
-        return self.act(observation)[:2]
+    def act_next(self, observation: np.ndarray, shape: tuple[int, ...]) -> tuple[np.ndarray, Any]:
+        action, log_prob = tanh_normal(self._next_actor.forward(observation), _noise(shape))
+        return action, -self._temperature.alpha * log_prob
 
 
 def tanh_normal(output: np.ndarray, noise: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """tanh(mean + deviation × noise) and its log-probability, for `output` [rows, 2n] and `noise` [rows, n]."""
+    if output.shape != (len(noise), 2 * noise.shape[1]):
+        raise UsageError(
+            f"The actor gives {list(output.shape)} values for actions of shape {list(noise.shape)}."
+        )
     action, log_prob = np.empty_like(noise), np.empty(len(noise), np.float32)
     _tanh_normal(output, noise, action, log_prob)
     return action, log_prob

@@ -17,43 +17,41 @@ class TemporalDifference:
     """Fits values to y = r + γⁿ v', or to r after a termination, as every off-policy loss does.
 
     n is the batch's "steps_to_next_obs", and each row counts by its "priority_weight", if there are such.
+    The loss is multiplied by `share`.
     """
 
-    def __init__(self, gamma: float, loss_function: str) -> None:
+    def __init__(self, gamma: float, loss_function: str, share: float = 1.0) -> None:
         if loss_function not in ("l2", "smooth_l1"):
             raise UsageError(f'A fused update takes the "l2" or the "smooth_l1" loss, not {loss_function!r}.')
-        self._gamma, self._is_huber = float(gamma), loss_function == "smooth_l1"
+        self._gamma, self._is_huber, self._share = float(gamma), loss_function == "smooth_l1", share
 
     def aim(self, batch: Record, next_value: np.ndarray) -> None:
-        """Set the targets from `next_value` [rows], and start `errors` anew."""
+        """Set the targets from `next_value` [rows]."""
         rows = len(next_value)
         reward, terminated = batch["next", "reward"], batch["next", "terminated"]
         steps, self._weight = batch.get("steps_to_next_obs", _NO_INTEGERS), weights_of(batch, rows)
         if not reward.shape == terminated.shape == (rows, 1) or steps.shape not in ((0,), (rows,)):
             raise UsageError(f"The batch needs one reward, flag and step count for each of its {rows} rows.")
-        self._target, self.errors = np.empty(rows, np.float32), np.zeros(rows, np.float32)
+        self._target = np.empty(rows, np.float32)
         _returns(reward, terminated, steps, self._gamma, next_value, self._target)
 
-    def fit(
-        self, values: np.ndarray, action: np.ndarray | None, share: float = 1.0
-    ) -> tuple[float, np.ndarray]:
-        """`share` of the loss on `values` [rows, n] at `action` [rows], or in column 0, and its gradient.
-
-        `errors` keeps each row's largest absolute error.
-        """
-        grad = np.zeros(values.shape, np.float32)
+    def fit(self, values: np.ndarray, action: np.ndarray | None) -> tuple[float, np.ndarray, np.ndarray]:
+        """The loss on `values` [rows, n] at `action` [rows] or in column 0, its gradient and the absolute errors."""
         if action is None:
             action = _NO_INTEGERS
         elif action.shape != self._target.shape or action.dtype.kind != "i":
             raise UsageError(
                 f"Actions must be one index a row, not {action.dtype} of shape {list(action.shape)}."
             )
+        if len(values) != len(self._target):
+            raise UsageError(f"The batch has {len(values)} observations, but {len(self._target)} next ones.")
+        grad, errors = np.zeros(values.shape, np.float32), np.empty(len(values), np.float32)
         loss, bad_row = _fit(
-            values, action, self._target, self._weight, self._is_huber, share, grad, self.errors
+            values, action, self._target, self._weight, self._is_huber, self._share, grad, errors
         )
         if bad_row >= 0:
             raise UsageError(f"The action {action[bad_row]} is not one of the network's {values.shape[1]}.")
-        return loss, grad
+        return loss, grad, errors
 
 
 def weights_of(batch: Record, rows: int) -> np.ndarray:
@@ -129,6 +127,5 @@ def _fit(
         counts = share / rows * (weight[i] if len(weight) else 1.0)
         total += counts * distance
         grad[i, column] = counts * slope
-        if not size <= errors[i]:
-            errors[i] = size
+        errors[i] = size
     return total, -1

@@ -47,6 +47,10 @@ class ActorCritic(ReplayLearner):
     def num_critics(self) -> int:
         return self.settings.num_critics
 
+    @classmethod
+    def blas_threads(cls, settings: Any, interface: Interface) -> int:
+        return settings.threads if interface.actions.discrete else max(settings.threads // 2, 1)
+
     @abstractmethod
     def make_actor_critic_loss(self, policy: Any, critics: list[Any]) -> Any:
         """The loss on these TensorDict modules. `on_trunk` makes such a module of any further head."""
@@ -78,6 +82,7 @@ class ActorCritic(ReplayLearner):
         """The fused gradient on these critics, for one of the policies of `canter.fused.squashing`."""
         targets = [self.target_of(critic) for critic in self.critics]
         settings = self.settings
+        options["two_threads"] = settings.threads > 1
         return FusedActorCritic(
             policy, self.critics, targets, settings.gamma, settings.loss_function, **options
         )

@@ -77,6 +77,11 @@ class Algorithm(ABC):
         return {"frames": options_of(cls.Settings)["frames"].read(frames)}
 
     @classmethod
+    def blas_threads(cls, settings: Any, interface: Interface) -> int:
+        """How many of the threads share each product on the fused backend."""
+        return settings.threads
+
+    @classmethod
     def why_not_fused(cls, settings: Any, interface: Interface) -> str | None:
         """What keeps the fused backend from these networks, if anything."""
         if settings.network:

@@ -100,7 +100,8 @@ class OffPolicy(ReplayLearner):
         at_random = self.frames < settings.warmup_frames and not settings.init_from
         if self._torso:
             self._torso.eval()
-        return self.task.collect(self._act_at_random if at_random else self._act, self._steps)
+        policy = self._act_at_random if at_random else self._act
+        return self.task.collect_in_place(policy, self._steps, self.replay.collected_keys)
 
     def update(self, batch: Record) -> dict[str, float]:
         settings, replay, frames = self.settings, self.replay, self.frames

@@ -39,6 +39,7 @@ class Replay:
             self._sources |= zip(
                 _OBSERVATION_KEYS, ("raw_observation", ("next", "raw_observation")), strict=True
             )
+        self.collected_keys = list(self._sources.values())
         self._allocate(size)
 
     def extend(self, batch: Record) -> None:

@@ -1,15 +1,17 @@
 """The env that an algorithm trains on, with its normalisers and its counts."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from canter.algorithms.common.episodes import EpisodeLog, RewardScaler
 from canter.algorithms.common.interface import Interface
 from canter.algorithms.common.policy import OBSERVATION_CLIP, OBSERVATION_EPS
 from canter.algorithms.common.prepared import Prepare
+from canter.algorithms.common.refill import Refill
 from canter.algorithms.common.settings import Settings
 from canter.collectors.flat import FlatCollector
 from canter.core.moments import RunningMoments
-from canter.core.record import Array, FlatPolicy, Record
+from canter.core.record import Array, FlatPolicy, Key, Record
 from canter.core.seeding import derive_seed
 from canter.envs import Compose, EnvBase, TransformedEnv, VecNorm
 
@@ -32,12 +34,23 @@ class Task:
             self.observation_moments = normalizer.moments["observation"]
         self.env.set_seed(derive_seed(settings.seed, "env"))
         self._collector = FlatCollector(self.env)
+        self._refill: Refill | None = None
         self._episodes = EpisodeLog(self.rows)
         self._scaler = RewardScaler(self.rows, settings.gamma) if settings.normalize_rewards else None
 
     def collect(self, policy: FlatPolicy, steps: int) -> Record:
         """Arrays of shape `[rows, steps, ...]`. Rewards are clipped if the settings say so, but not scaled."""
+        return self._counted(self._collector.collect(policy, steps), steps)
+
+    def collect_in_place(self, policy: FlatPolicy, steps: int, keys: Iterable[Key]) -> Record:
+        """`collect`, which overwrites the last batch and may give only `keys`. Those and `steps` never change."""
+        if self._refill and self._collector.state:
+            return self._counted(self._refill(policy), steps)
         batch = self._collector.collect(policy, steps)
+        self._refill = Refill(self._collector, batch, [*keys, ("next", "reward"), ("next", "done")])
+        return self._counted(batch, steps)
+
+    def _counted(self, batch: Record, steps: int) -> Record:
         self.frames += self.rows * steps
         self._episodes.add(batch)
         if self._clip_rewards:
