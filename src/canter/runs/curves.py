@@ -41,6 +41,8 @@ def learning_curves(paths: Sequence[str | os.PathLike[str]], x: str, metric: str
         name = metric or ("return" if any("return" in row for row in rows) else "eval_return")
         points = np.array([(row[x], row[name]) for row in rows if row.get(name) is not None], float)
         if len(points):
+            if rows[-1][x] > points[-1, 0]:  # The figure stands until the run logs it anew.
+                points = np.vstack([points, (rows[-1][x], points[-1, 1])])
             identity = repr((config.algorithm, config.env, _settings(config)))
             groups.setdefault((identity, name), (config, []))[1].append(points)
         else:
