@@ -1,9 +1,12 @@
 """What tests of workers share. It loads no torch, so a worker that serves a `Probe` starts at once."""
 
+import _thread
 import contextlib
 import ctypes
 import os
+import signal
 import sys
+import threading
 import time
 
 import psutil
@@ -41,6 +44,18 @@ class Probe:
     def close(self):
         if self.closing_mark:
             self.closing_mark.touch()
+
+
+@contextlib.contextmanager
+def ctrl_c_after(seconds):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
+    timer = threading.Timer(seconds, _thread.interrupt_main)
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+        signal.signal(signal.SIGINT, before)
 
 
 def is_running(pid):

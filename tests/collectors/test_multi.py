@@ -1,9 +1,7 @@
-import _thread
 import os
 import signal
 import subprocess
 import sys
-import threading
 import time
 from pathlib import Path
 
@@ -20,7 +18,7 @@ from canter.core.specs import Unbounded
 from canter.data import LazyTensorStorage, SliceSampler, TensorDictReplayBuffer
 from canter.envs import ArrayEnv, GymEnv, ParallelEnv, SerialEnv
 from tests.collectors.common import IDS, Sum, gaussian_actor, reloaded, take
-from tests.processes import all_end, footprint, named_blocks
+from tests.processes import all_end, ctrl_c_after, footprint, named_blocks
 from tests.toy_envs import ArrayCounter, Counter, assert_same, values
 
 ROOT = Path(__file__).parents[2]
@@ -128,8 +126,7 @@ def test_sync_workers_fill_a_buffer_with_a_lane_each(sync, monkeypatch):
 def test_after_an_interrupt_new_episodes_begin_and_the_state_can_be_saved(sync):
     seen = take(sync)[IDS].max()
     sync.policy.become(99, 0)
-    threading.Timer(0.3, _thread.interrupt_main).start()
-    with pytest.raises(KeyboardInterrupt):
+    with pytest.raises(KeyboardInterrupt), ctrl_c_after(0.3):
         take(sync)
     sync.policy.become(1, 0)
     batch = take(restored(sync, reloaded(sync.state_dict())))

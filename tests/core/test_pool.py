@@ -1,4 +1,3 @@
-import _thread
 import functools
 import os
 import signal
@@ -15,7 +14,7 @@ from canter.core import shared
 from canter.core.errors import EnvOutputError, MissingExtraError, UsageError
 from canter.core.pool import WorkerError, WorkerPool
 from canter.core.shared import SharedRecord, copy_into, layout_of
-from tests.processes import Probe, all_end, named_blocks
+from tests.processes import Probe, all_end, ctrl_c_after, named_blocks
 
 ROOT = Path(__file__).parents[2]
 posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")
@@ -67,8 +66,7 @@ def test_the_first_result_is_received_and_a_new_request_abandons_a_job(pool):
 
 def test_after_an_interrupt_the_late_reply_is_dropped(pool):
     pool.send(0, "run", lambda: time.sleep(0.8) or "late" * 500_000)
-    threading.Timer(0.1, _thread.interrupt_main).start()
-    with pytest.raises(KeyboardInterrupt):
+    with pytest.raises(KeyboardInterrupt), ctrl_c_after(0.1):
         pool.receive(0)
     assert pool.call(0, "run", len, "next" * 500_000) == 2_000_000
 
