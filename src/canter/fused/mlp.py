@@ -23,10 +23,13 @@ class FusedMLP:
     Parameters that are replaced or moved, as `FusedAdam` moves them, are found again. Networks that take
     turns stay in the cache if one is built with `scratch_of` the other: a call of either then overwrites
     the results of both, so nothing of the other may come between a `forward` and its `backward`.
+    `pinned` promises that no parameter or gradient moves any more, which saves looking on every call.
     """
 
-    def __init__(self, module: nn.Module, *, scratch_of: "FusedMLP | None" = None) -> None:
-        self.module = module
+    def __init__(
+        self, module: nn.Module, *, scratch_of: "FusedMLP | None" = None, pinned: bool = False
+    ) -> None:
+        self.module, self._pinned = module, pinned
         self._pool: WeakValueDictionary[Any, np.ndarray] = (
             WeakValueDictionary() if scratch_of is None else scratch_of._pool
         )
@@ -34,7 +37,7 @@ class FusedMLP:
 
     def forward(self, x: np.ndarray) -> np.ndarray:
         """[rows, in_features] to [rows, out_features], in float32. The next call overwrites the result."""
-        if [owner[name].data_ptr() for owner, name in self._slots] != self._addresses:
+        if not self._pinned and [owner[name].data_ptr() for owner, name in self._slots] != self._addresses:
             self._bind()
         if type(x) is not np.ndarray or x.dtype != _FLOAT32 or x.shape[1:] != self._input_shape:
             raise UsageError(
@@ -134,6 +137,8 @@ class FusedMLP:
 
     def _gradient_targets(self) -> list[tuple[Any, Any]]:
         """Views of each layer's two `.grad`s, renewed when an optimiser has dropped or moved one."""
+        if self._pinned and self._grad_addresses:
+            return self._targets
         grads = [owner[name].grad for owner, name in self._slots]
         if [None if grad is None else grad.data_ptr() for grad in grads] != self._grad_addresses:
             self._targets = [

@@ -23,7 +23,10 @@ _LEAST_LOG_PROB = -60.0
 
 
 class FusedQLearning:
-    """The gradient of `DQNLoss`. A `dueling` network gives the advantages and then the state's value."""
+    """The gradient of `DQNLoss`. A `dueling` network gives the advantages and then the state's value.
+
+    Make it after the optimiser, which moves the parameters.
+    """
 
     def __init__(
         self,
@@ -35,7 +38,7 @@ class FusedQLearning:
         double: bool = False,
         dueling: bool = False,
     ) -> None:
-        self._network, self._target = FusedMLP(network), FusedMLP(target)
+        self._network, self._target = FusedMLP(network, pinned=True), FusedMLP(target, pinned=True)
         self._difference = TemporalDifference(gamma, loss_function)
         self._double, self._dueling = double, dueling
 

@@ -38,6 +38,11 @@ class Features:
             _is_choice(spec) or isinstance(spec, Binary) for spec in self._vectors.values()
         )
 
+        # The commonest observation, one flat vector, needs no more than its dtype.
+        key, spec = next(iter(specs.items()))
+        is_one_vector = len(specs) == 1 and spec.ndim == 1 and not (self.choices or mask_key)
+        self._only_key = key if is_one_vector else None
+
         example = self({key: spec.zero(1) for key, spec in specs.items()})
         self.keys = [str(key) for key in example]
         self.shapes = {str(key): tuple(value.shape[1:]) for key, value in example.items()}
@@ -48,6 +53,8 @@ class Features:
         }
 
     def __call__(self, record: Record) -> Record:
+        if self._only_key and type(array := record[self._only_key]) is np.ndarray:
+            return {"observation": array.astype(np.float32, copy=False)}
         features: Record = {}
         if parts := [self._vector(key, record[key]) for key in self._vectors]:
             features["observation"] = parts[0] if len(parts) == 1 else arrays.concatenate(parts, 1)

@@ -58,7 +58,8 @@ class OffPolicy(ReplayLearner):
         self.replay = self.parts["replay"] = Replay(task, settings, _rows_kept(settings), exponent)
         self._steps = _steps_per_batch(settings)
         self._torso = self.actor.torso
-        self._fused_head = FusedMLP(self.actor.head) if settings.device == "cpu" and not self._torso else None
+        is_plain = settings.device == "cpu" and not self._torso
+        self._fused_head = FusedMLP(self.actor.head, pinned=True) if is_plain else None
 
     @classmethod
     def memory_needed(cls, settings: Any, interface: Interface) -> tuple[int, str]:
