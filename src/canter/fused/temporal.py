@@ -72,7 +72,9 @@ class FusedTargets:
     """`SoftUpdate` for pairs of a network and its target that have no buffers."""
 
     def __init__(self, pairs: Iterable[tuple[nn.Module, nn.Module]], tau: float) -> None:
-        self._tau, self._sources, self._targets = tau, [], []
+        self._tau = tau
+        self._sources: list[torch.Tensor] = []
+        self._targets: list[torch.Tensor] = []
         for network, target in pairs:
             self._sources += network.parameters()
             self._targets += target.parameters()
