@@ -2,6 +2,7 @@ import copy
 import pickle
 import sys
 import time
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -12,7 +13,7 @@ from tensordict import TensorDict
 from canter import data
 from canter.core.errors import UsageError
 from canter.core.record import flatten
-from canter.envs.transforms import Transform
+from canter.envs.transforms import CatFrames, Compose, ToTensorImage, Transform
 from tests.data.steps import SAMPLERS, STORAGES, assert_same, make_buffer, steps
 
 
@@ -61,6 +62,26 @@ def test_nothing_is_shared_with_the_caller(storage):
         assert_same(*pair)
 
 
+def test_a_key_is_read_without_the_others():
+    buffer = data.TensorDictReplayBuffer(storage=data.LazyTensorStorage(8, ndim=2))
+    batch = steps(torch.arange(8).view(2, 4))
+    buffer.extend(batch.set("pixels", torch.zeros(2, 4, 100_000)))
+    tracemalloc.start()
+    try:
+        reward, following = buffer["next", "reward"], buffer["next"]
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < batch["pixels"].nbytes / 4
+    assert torch.equal(reward, batch["next", "reward"])
+    assert_same(following, batch["next"])
+    assert buffer["index"].shape == (2, 4, 2)
+    with pytest.raises(KeyError):
+        buffer["missing"]
+    with pytest.raises(UsageError, match="whole rows"):
+        buffer["number"] = batch["number"]
+
+
 def test_two_dimensions_are_indexed_as_env_and_time():
     buffer = data.TensorDictReplayBuffer(storage=data.LazyTensorStorage(9, ndim=2))
     numbers = torch.arange(8).view(2, 4)
@@ -83,6 +104,15 @@ def test_rows_keep_their_own_batch_dimensions(storage):
     assert sample["agents"].shape == (40, 3, 5)
     buffer.update_tensordict_priority(sample.set("td_error", sample["observation"].flip(1)))
     assert buffer.sample(40)["priority_weight"].min() == pytest.approx((2 / 5) ** 0.5)
+
+
+@pytest.mark.parametrize("shape", [(-1,), (3, 2), (2, 3)])
+def test_each_row_gets_its_largest_priority_however_the_sample_is_reshaped(shape):
+    buffer = make_buffer(sampler="prioritized")
+    buffer.extend(steps([[1, 4, 2], [16, 3, 5]]))
+    sample = buffer[:].reshape(shape)
+    buffer.update_tensordict_priority(sample.set("td_error", sample["observation"]))
+    assert buffer.state_dict()["sampler"]["masses"].tolist() == pytest.approx([2, 4])
 
 
 @pytest.mark.parametrize("ndim", [1, 2])
@@ -168,6 +198,39 @@ def test_transforms_run_backwards_on_writing_and_forwards_on_reading(storage):
     assert buffer[0]["observation"] == 16
 
 
+BUFFERS = [data.ReplayBuffer, data.TensorDictReplayBuffer]
+
+
+@pytest.mark.parametrize("kind", BUFFERS)
+@pytest.mark.parametrize("sampler", ["slices", "prioritized slices"])
+def test_stacks_and_returns_stop_at_the_end_of_a_slice(kind, sampler):
+    keys = ["pixels", ("next", "pixels")]
+    stacks = Compose(ToTensorImage(in_keys=keys), CatFrames(2, -3, in_keys=keys, padding="constant"))
+    buffer = kind(storage=data.LazyTensorStorage(10), sampler=SAMPLERS[sampler](10), transform=stacks)
+    buffer.append_transform(data.MultiStep(0.5, 3))
+    pixels = torch.arange(1, 11, dtype=torch.uint8).view(10, 1, 1, 1)
+    buffer.extend(steps(range(1, 11), [0] * 10).update({keys[0]: pixels, keys[1]: pixels + 1}))
+    sample = buffer.sample(20).view(10, 2)
+    found = (sample["pixels"] * 255).round().flatten(1).tolist()
+    assert found == [[0, n, n, n + 1] for n in sample["number"][:, 0].tolist()]
+    assert sample["steps_to_next_obs"].tolist() == [[2, 1]] * 10
+
+
+@pytest.mark.parametrize("kind", BUFFERS)
+@pytest.mark.parametrize("envs", [1, 2])
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_frames_are_stacked_only_from_consecutive_steps(kind, envs, shuffle):
+    sampler, chain = data.SamplerWithoutReplacement(shuffle=shuffle), Compose()
+    buffer = kind(storage=data.LazyTensorStorage(8, ndim=2), sampler=sampler, transform=chain)
+    chain.append(CatFrames(2, -1, in_keys=["observation"]))
+    buffer.extend(steps(torch.arange(8).view(envs, -1)))
+    if envs == 1 and not shuffle:
+        assert buffer.sample(3)["observation"].tolist() == [[0, 0], [0, 1], [1, 2]]
+    else:
+        with pytest.raises(UsageError, match=r"CatFrames would join.*SliceSampler"):
+            buffer.sample(3)
+
+
 def test_a_bare_tensor_is_transformed_as_data():
     buffer = data.ReplayBuffer(storage=data.LazyTensorStorage(3), transform=Halved("data"))
     buffer.extend(torch.tensor([4.0]))
@@ -223,7 +286,7 @@ def test_no_row_or_slice_is_torn_by_another_thread(storage, sampler, prefetch):
     interval = sys.getswitchinterval()
     sys.setswitchinterval(1e-5)
     try:
-        with ThreadPoolExecutor(2) as pool:
+        with ThreadPoolExecutor(1) as pool:
             writer = pool.submit(lambda: [buffer.extend(batch) for batch in batches[1:]])
             samples = torch.cat([buffer.sample() for _ in range(100)])
             writer.result()

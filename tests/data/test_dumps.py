@@ -59,6 +59,8 @@ def test_a_loaded_buffer_goes_on_bit_for_bit(storage, sampler, way, tmp_path):
 def test_a_state_dict_outlives_the_buffer_that_loaded_it():
     state = filled("tensor", "prioritized slices", generator=0).state_dict()
     loaded = make_buffer("memmap", "prioritized slices")
+    torch.save(state, file := io.BytesIO())  # With a seed's stream, whose state has 128-bit integers.
+    assert_same_state(torch.load(io.BytesIO(file.getvalue()), weights_only=True), state)
     loaded.load_state_dict(state)
     train(loaded, 13)
     assert_same_state(state, filled("tensor", "prioritized slices", generator=0).state_dict())

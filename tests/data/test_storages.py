@@ -1,6 +1,7 @@
 import collections
 import errno
 import os
+import pickle
 
 import numpy as np
 import pytest
@@ -72,6 +73,18 @@ def test_a_refused_write_names_the_key_and_changes_nothing(storage, spoil, named
     assert_same_state(buffer.state_dict(), before)
 
 
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
+def test_integers_go_into_a_column_of_floats_unless_they_would_be_rounded(dtype):
+    buffer = data.ReplayBuffer(storage=data.LazyTensorStorage(4, device=None))
+    largest = 2 ** (np.finfo(dtype).nmant + 1)
+    buffer.add(dtype(0.5))
+    buffer.extend([1, -largest])
+    for rounded in (largest + 1, -largest - 1):
+        with pytest.raises(UsageError, match="would change its values"):
+            buffer.add(rounded)
+    assert buffer[:].tolist() == [0.5, 1, -largest]
+
+
 def test_a_refused_first_write_fixes_no_layout():
     buffer = make_buffer(sampler="slices")
     with pytest.raises(UsageError, match="'done'"):
@@ -116,6 +129,27 @@ def test_tensordicts_with_text_and_unlike_shapes_are_sampled_and_saved_without_p
     assert loaded[3]["tokens"].shape == (3,)
 
 
+def test_a_trajectory_with_text_is_read_by_its_index():
+    buffer = make_buffer("list")
+    buffer.add(steps(range(3)).set("text", "go"))
+    assert_same(buffer[0].exclude("text"), steps(range(3)))
+
+
+def test_a_list_keeps_its_order_after_a_dict_with_the_same_keys():
+    buffer = data.ReplayBuffer()
+    buffer.extend([{"1": torch.ones(()), "0": torch.zeros(())}, [torch.zeros(()), torch.ones(())]])
+    assert buffer[1] == [0, 1]
+
+
+@pytest.mark.parametrize(
+    "item",
+    [np.zeros(200), {"pixels": torch.zeros(200), "action": 1}, TensorDict(x=torch.zeros(200), y="text")],
+)
+def test_an_item_that_is_not_compressed_gives_a_warning(item):
+    with pytest.warns(UserWarning, match="uncompressed"):
+        data.ReplayBuffer(storage=data.CompressedListStorage(8)).add(item)
+
+
 def test_compression_saves_space():
     buffer = data.ReplayBuffer(storage=data.CompressedListStorage(8, compression_level=5))
     frames = torch.arange(8, dtype=torch.uint8).view(8, 1, 1).expand(8, 84, 84)
@@ -157,7 +191,7 @@ def test_a_capacity_that_cannot_be_held_is_refused_at_once(storage, sampler, mes
     buffer = make_buffer(storage, sampler, size=10**15)
     with pytest.raises(UsageError, match=message) as caught:
         buffer.extend(steps(range(4)))
-    assert "23,000.0 TB" in str(caught.value)
+    assert "23,000.0 TB" in str(pickle.loads(pickle.dumps(caught.value)))  # As from a worker.
     assert len(buffer) == 0
 
 

@@ -71,11 +71,6 @@ def to_device(array: Array, device: torch.device) -> torch.Tensor:
     return array.detach().to(device)
 
 
-def beside(values: np.ndarray, other: Array) -> Array:
-    """`values` where `other` is: as they are beside a NumPy array, or as a tensor on its device."""
-    return values if isinstance(other, np.ndarray) else to_device(values, other.device)
-
-
 def row_bytes(rows: Array) -> np.ndarray:
     """The bytes of `rows`, as a contiguous [rows, bytes] array."""
     rows = to_host(rows)

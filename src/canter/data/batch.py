@@ -103,7 +103,7 @@ def _as_array(value: Any, key: Key, convert: bool) -> Any:
         return value.numpy(force=True) if value.is_cpu and value.dtype in NUMPY_DTYPES else value.detach()
     raise NotTensorsError(
         f"{key!r} is a {type(value).__name__}, but this storage holds only dense tensors, alone or in "
-        "TensorDicts, dicts, lists and tuples. Leave it out, or use a ListStorage."
+        "TensorDicts, lists, tuples and dicts whose keys are strings. Leave it out, or use a ListStorage."
     )
 
 
@@ -190,4 +190,5 @@ def _build(
             return built[BARE_KEY]
         case "dict":
             return built
-    return list(built.values()) if kind == "list" else tuple(built.values())
+    members = [built[str(place)] for place in range(len(built))]
+    return members if kind == "list" else tuple(members)

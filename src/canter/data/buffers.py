@@ -6,9 +6,10 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
+from tensordict import TensorDictBase
 
 from canter.core.errors import UsageError
-from canter.core.record import Record, to_tensor
+from canter.core.record import Key, Record, as_key, key_parts, to_tensor
 from canter.data import objects
 from canter.data.arrays import positive_count, to_numpy
 from canter.data.batch import Batch, Structure, join
@@ -103,19 +104,21 @@ class ReplayBuffer(FlatBuffer):
 
     @torch.compiler.disable
     def __getitem__(self, index: Any) -> Any:
-        """A copy of the rows at `index`, by their place in the storage: [rows], or [envs, time]."""
-        if isinstance(index, str) or (isinstance(index, tuple) and index and isinstance(index[0], str)):
-            return self[:][index]
+        """A copy of the rows at `index` ([rows] or [envs, time] of the storage), or of one key of all rows."""
+        key = as_key(index) if _is_key(index) else None
         with self._exclusive():
-            picked = self.storage.select(index)
+            picked = self.storage.select(index if key is None else slice(None))
             rows = picked.reshape(-1)
             form = self.storage.structure_of(rows)
-            content = self.storage.items(rows) if form is None else self.storage.gather(rows)
-        return self._pipeline.read(self._assemble(content, form, Draw(rows), picked.shape, False)[0])
+            content = self.storage.items(rows) if form is None else self.storage.gather(rows, self._keys(key))
+        data = self._pipeline.read(self._assemble(content, form, Draw(rows), picked.shape, False)[0])
+        return data if key is None else data[index]
 
     @torch.compiler.disable
     def __setitem__(self, index: Any, data: Any) -> None:
         """Replace rows that are stored. Their priorities stay."""
+        if _is_key(index):
+            raise UsageError(f"{index!r} cannot be assigned to alone. Assign whole rows: buffer[:] = data.")
         if self.storage.ndim != 1 or isinstance(self.sampler, SliceSampler):
             raise UsageError("Rows that are kept in order of time (slices, ndim=2) cannot be assigned to.")
         with self._exclusive():
@@ -153,6 +156,13 @@ class ReplayBuffer(FlatBuffer):
                     [s._replace(data=read(s.data, last)) for s in self._prefetcher.ready()]
                 )
         return self
+
+    def _keys(self, key: Key | None) -> list[Key] | None:
+        """The columns that make up `key`; None for all, which a transform may need."""
+        if key is None or self._pipeline.steps or isinstance(self.storage, ListStorage):
+            return None
+        parts = key_parts(key)
+        return [column for column in self.storage.columns if key_parts(column)[: len(parts)] == parts] or None
 
     def _batches(self, data: Any) -> list[Batch]:
         if self._pipeline.steps:
@@ -214,13 +224,24 @@ class ReplayBuffer(FlatBuffer):
             content = self.storage.items(draw.rows) if mixed else self._gather(draw.rows)
             ends_pass = self.sampler.ran_out
         data, extras = self._assemble(content, form, draw, draw.rows.shape, True)
-        if self._pipeline.needs_time and draw.slice_ends is None and getattr(data, "ndim", 0) == 1:
+        if self._pipeline.steps:
+            self._keep_steps_apart(data, draw, extras)
+            data = self._pipeline.read(data)
+        return _Sample(data, draw.rows, extras, ends_pass)
+
+    def _keep_steps_apart(self, data: Any, draw: Draw, extras: Record) -> None:
+        """Let no transform join rows that merely were drawn one after the other."""
+        if not isinstance(data, TensorDictBase) or data.ndim != 1:
+            return
+        if (joiner := self._pipeline.joiner_of_steps()) is None:
+            return
+        if draw.slice_ends is not None:
+            data.update({key: to_tensor(flags) for key, flags in extras.items() if key != "priority_weight"})
+        elif getattr(self.sampler, "shuffle", True) or self.storage.lanes > 1:
             raise UsageError(
-                "As a transform, MultiStep would join steps that were drawn apart. Pass it as multi_step= instead."
+                f"As a transform, {type(joiner).__name__} would join steps that were drawn apart. Sample them "
+                "with a SliceSampler" + ", or pass it as multi_step=" * isinstance(joiner, MultiStep) + "."
             )
-        return _Sample(
-            self._pipeline.read(data) if self._pipeline.steps else data, draw.rows, extras, ends_pass
-        )
 
     def _assemble(
         self, content: Any, form: tuple[Structure, torch.device] | None, draw: Draw, shape: Any, sampled: bool
@@ -228,7 +249,9 @@ class ReplayBuffer(FlatBuffer):
         """The data for the user, from a record or from a list of unlike items, and the sampler's extras."""
         extras: Record = {} if draw.weights is None else {"priority_weight": draw.weights}
         if form is None:
-            content = objects.stack(content) if shape else content[0]
+            if not shape:
+                return content[0], extras
+            content = objects.stack(content)
         if draw.slice_ends is not None:
             stored = content if form is not None else tensors_in(content)
             extras |= slice_flags(stored, draw.slice_ends)
@@ -285,3 +308,7 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         storage = ListStorage(_DEFAULT_SIZE) if storage is None else storage
         sampler = PrioritizedSampler(storage.max_size, alpha, beta, eps)
         super().__init__(storage=storage, sampler=sampler, **arguments)
+
+
+def _is_key(index: Any) -> bool:
+    return isinstance(index[0] if isinstance(index, tuple) and index else index, str)

@@ -12,7 +12,7 @@ import torch
 from canter.core.archive import read_archive, write_archive
 from canter.core.errors import UsageError
 from canter.core.record import Array, Record
-from canter.data.arrays import beside, positive_count, to_numpy
+from canter.data.arrays import positive_count, to_device, to_numpy
 from canter.data.batch import Batch, as_batch
 from canter.data.multi_step import MultiStep
 from canter.data.samplers.base import Draw, Sampler
@@ -74,10 +74,8 @@ class FlatBuffer:
         if draw.slice_ends is not None:
             record |= slice_flags(record, draw.slice_ends)
         if draw.weights is not None:
-            on_host = self.storage.device.type == "cpu"
-            record["priority_weight"] = (
-                draw.weights if on_host else beside(draw.weights, next(iter(record.values())))
-            )
+            weights, device = draw.weights, self.storage.device
+            record["priority_weight"] = weights if device.type == "cpu" else to_device(weights, device)
         record["index"] = draw.rows
         return record
 

@@ -7,10 +7,11 @@ import torch
 from tensordict import TensorDictBase
 from torch import nn
 
+from canter.core.arrays import like
 from canter.core.errors import UsageError
 from canter.core.jit import kernel
 from canter.core.record import Array, Key, Record, flatten, to_tensor
-from canter.data.arrays import beside, positive_count, to_numpy
+from canter.data.arrays import positive_count, to_numpy
 from canter.data.samplers.episodes import DONE, TRAJ_IDS, ring_of
 from canter.data.storages.base import Storage
 
@@ -56,10 +57,10 @@ class MultiStep(nn.Module):
         window = (rows[:, None] + np.minimum(np.arange(self.n_steps), ahead[:, None])).reshape(-1)
         looked = {key: to_numpy(by_row[key])[window] for key in _looked_at(record)}
         last, made = self._accumulate(looked, window, by_row[_REWARD])
-        made = {key: by_row[key][beside(last, by_row[key])] for key in record if _follows(key)} | made
+        made = {key: by_row[key][like(last, by_row[key])] for key in record if _follows(key)} | made
         made["next", "original_reward"] = by_row[_REWARD]
         ended = to_numpy(by_row[DONE]).reshape(len(rows), -1).any(1) | (ahead == 0)
-        made["nonterminal"] = beside(~ended, by_row[DONE])
+        made["nonterminal"] = like(~ended, by_row[DONE])
         return record | {key: array.reshape(*shape, *array.shape[1:]) for key, array in made.items()}
 
     def gather(self, storage: Storage, rows: np.ndarray) -> Record:
@@ -75,7 +76,7 @@ class MultiStep(nn.Module):
     def extra_repr(self) -> str:
         return f"gamma={self.gamma}, n_steps={self.n_steps}"
 
-    def _accumulate(self, looked: Record, window: np.ndarray, like: Array) -> tuple[np.ndarray, Record]:
+    def _accumulate(self, looked: Record, window: np.ndarray, example: Array) -> tuple[np.ndarray, Record]:
         """The last row of each return and the new entries, from the entries at `n_steps` rows for each."""
         rewards = to_numpy(looked[_REWARD]).reshape(len(window), -1)
         if rewards.dtype.char not in "fd":
@@ -89,12 +90,12 @@ class MultiStep(nn.Module):
         ids = to_numpy(looked[TRAJ_IDS]).reshape(-1) if TRAJ_IDS in looked else window[:0]
         last, returns, steps, discounts = _returns(rewards, done, ids, window, self.n_steps, self.gamma)
         made: Record = {
-            _REWARD: returns.reshape(len(last), *like.shape[1:]),
+            _REWARD: returns.reshape(len(last), *example.shape[1:]),
             "steps_to_next_obs": steps,
             "gamma": discounts,
         }
-        if isinstance(like, torch.Tensor):
-            made = {key: beside(array, like) for key, array in made.items()}
+        if isinstance(example, torch.Tensor):
+            made = {key: like(array, example) for key, array in made.items()}
         return last, made
 
 

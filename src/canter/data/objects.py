@@ -32,6 +32,15 @@ def copy_tensors(item: Any) -> Any:
     return item
 
 
+def largest_array(item: Any) -> int:
+    """The bytes of the largest tensor or array that `item` is, or that its containers hold."""
+    if isinstance(item, dict | TensorDict):
+        item = list(item.values())
+    if isinstance(item, list | tuple):
+        return max(map(largest_array, item), default=0)
+    return item.nbytes if isinstance(item, torch.Tensor | np.ndarray) else 0
+
+
 def stack(items: Sequence[Any], nested: bool = False) -> Any:
     """One container of stacked tensors where `items` are alike; a list wherever they are not."""
     if not items or any(type(item) is not type(items[0]) for item in items):

@@ -12,6 +12,7 @@ from canter.core.errors import UsageError
 from canter.data import objects
 from canter.data.batch import BARE_KEY
 from canter.data.multi_step import MultiStep
+from canter.envs.transforms import CatFrames
 
 
 class Pipeline:
@@ -19,13 +20,20 @@ class Pipeline:
 
     def __init__(self) -> None:
         self.steps: list[tuple[Any, bool]] = []  # A transform, and whether its directions are swapped.
-        self.needs_time = False  # Whether a step takes neighbouring rows for consecutive steps.
 
     def append(self, transform: Callable[[Any], Any], invert: bool) -> None:
         if not callable(transform):
             raise TypeError(f"A transform must be callable, and a {type(transform).__name__} is not.")
         self.steps.append((transform, invert))
-        self.needs_time |= isinstance(transform, MultiStep) and not invert
+
+    def joiner_of_steps(self) -> torch.nn.Module | None:
+        """A transform that, on reading, takes neighbouring rows for consecutive steps."""
+        for transform, inverted in self.steps:
+            if isinstance(transform, torch.nn.Module) and not inverted:
+                for module in transform.modules():  # Found anew, since a `Compose` can be added to.
+                    if isinstance(module, MultiStep | CatFrames):
+                        return module
+        return None
 
     def read(self, data: Any, first: int = 0) -> Any:
         for transform, inverted in self.steps[first:]:

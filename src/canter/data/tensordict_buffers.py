@@ -38,12 +38,15 @@ class TensorDictReplayBuffer(ReplayBuffer):
                 f"The data lacks {'index' if index is None else self.priority_key!r}. Pass a sample of this "
                 f"buffer into which a loss has written {self.priority_key!r}."
             )
-        if inner := len(
-            row_shape(self.storage.structure)
-        ):  # The index is repeated over each row's dimensions.
-            index = index[(slice(None),) * (data.ndim - inner) + (0,) * inner]
-        if len(rows := self._rows(index)):
-            self.update_priority_flat(rows, _largest_of_each(priority, len(rows)))
+        if not len(rows := self._rows(index)):
+            return
+        priorities = _largest_of_each(priority, len(rows))
+        if data.ndim > 1 or row_shape(self.storage.structure):
+            order = (
+                priorities.argsort()
+            )  # A row's index is repeated over its dimensions, and the last counts.
+            rows, priorities = rows[order], priorities[order]
+        self.update_priority_flat(rows, priorities)
 
     def _admit(self, batch: Batch) -> tuple[Batch, np.ndarray | None]:
         kind = batch.structure.get((), ("tensordict",))[0]
@@ -68,7 +71,7 @@ class TensorDictReplayBuffer(ReplayBuffer):
         labels = {**extras, "index": self._index(rows.copy(), sampled)}
         if form is not None:
             inner = row_shape(form[0])
-        elif is_tensor_collection(content) and content.ndim:
+        elif is_tensor_collection(content):
             inner = tuple(content.shape[1:])
         else:
             return content

@@ -4,9 +4,10 @@ from typing import Any
 
 import numpy as np
 
+from canter.core.arrays import like
 from canter.core.errors import UsageError
 from canter.core.record import Array, Key, Record, as_key
-from canter.data.arrays import beside, positive_count
+from canter.data.arrays import positive_count
 from canter.data.batch import Batch
 from canter.data.samplers import episodes
 from canter.data.samplers.base import Draw, Sampler
@@ -193,5 +194,5 @@ def slice_flags(stored: Record, ends: np.ndarray) -> Record:
 def _raised(flags: Array | None, where: np.ndarray) -> Array:
     if flags is None:
         return where.copy()
-    where = beside(where if flags.ndim == 2 else where.reshape(-1, *[1] * (flags.ndim - 1)), flags)
+    where = like(where if flags.ndim == 2 else where.reshape(-1, *[1] * (flags.ndim - 1)), flags)
     return flags + (where > flags)  # An `or` that keeps the stored dtype.

@@ -15,12 +15,11 @@ from canter.data.arrays import TORCH_DTYPES, Column, positive_count, to_device, 
 from canter.data.batch import Batch, Structure
 from canter.data.storages.base import Storage
 from canter.data.storages.frames import FramePool
-from canter.data.storages.memory import CACHE_LINE, CapacityError, disk_block, heap_block
+from canter.data.storages.memory import CACHE_LINE, disk_block, heap_block, too_large
 
 _FRAME_IDS = np.dtype(np.int32)
-_STEPS_PER_SPARE_FRAME = (
-    20  # An episode has one frame more than it has steps. Shorter ones make the pool grow.
-)
+# An episode has one frame more than it has steps. Shorter ones make the pool grow.
+_STEPS_PER_SPARE_FRAME = 20
 
 
 class LazyTensorStorage(Storage):
@@ -35,7 +34,7 @@ class LazyTensorStorage(Storage):
         self,
         max_size: int,
         *,
-        device: torch.device | str = "cpu",
+        device: torch.device | str | None = "cpu",
         ndim: int = 1,
         store_once: Mapping[Key, int] | None = None,
     ) -> None:
@@ -43,7 +42,7 @@ class LazyTensorStorage(Storage):
         if not isinstance(store_once, Mapping | None):
             raise TypeError('store_once maps keys to their stacked frames, as in {"pixels": 4, "state": 1}.')
         self._follows_data = device == "auto"
-        self.device = torch.device("cpu" if self._follows_data else device)
+        self.device = torch.device("cpu" if self._follows_data or device is None else device)
         self.store_once = {
             as_key(key): positive_count(depth, f"store_once[{key!r}]")
             for key, depth in (store_once or {}).items()
@@ -201,7 +200,7 @@ class LazyTensorStorage(Storage):
                 "The first write fixed the shapes; nothing was written."
             )
         both_numpy = isinstance(dtype, np.dtype) and isinstance(found.dtype, np.dtype)
-        if not (np.can_cast(found.dtype, dtype) if both_numpy else found.dtype is dtype):
+        if not (_casts_exactly(array, found.dtype, dtype) if both_numpy else found.dtype is dtype):
             raise UsageError(
                 f"{key!r} is {found.dtype}, but the storage holds {dtype}, which would change its values. "
                 "Convert it first; nothing was written."
@@ -214,9 +213,7 @@ class LazyTensorStorage(Storage):
     def _describe_other_keys(self, record: Record) -> str:
         missing = ", ".join(repr(key) for key in self.columns if key not in record)
         unknown = ", ".join(repr(key) for key in record if key not in self.columns)
-        faults = [f"lacks {missing}"] * bool(missing) + [f"has {unknown}, which the storage lacks"] * bool(
-            unknown
-        )
+        faults = filter(None, [missing and f"lacks {missing}", unknown and f"has {unknown} too"])
         return f"The data {' and '.join(faults)}. The first write fixed the keys; nothing was written."
 
     def _warn_if_unshared(self, key: Key) -> None:
@@ -266,6 +263,13 @@ class LazyMemmapStorage(LazyTensorStorage):
             )
 
 
+def _casts_exactly(array: Array, source: np.dtype, target: np.dtype) -> bool:
+    if source.kind in "iu" and target.kind == "f":  # A reward of 1 after one of 0.5, but no id that rounds.
+        limit = 2 ** (np.finfo(target).nmant + 1)
+        return 0 in array.shape or -limit <= int(array.min()) <= int(array.max()) <= limit
+    return np.can_cast(source, target)
+
+
 def _frame_bytes(columns: dict[Key, Column], key: Key, depth: int) -> int:
     for needed in (key, next_key(key)):
         if needed not in columns:
@@ -290,4 +294,4 @@ def _device_arrays(columns: dict[Key, Column], capacity: int, device: torch.devi
         }
     except torch.OutOfMemoryError as error:
         size = capacity * sum(column.nbytes for column in columns.values())
-        raise CapacityError(f"A storage of {capacity:,} such rows", size, f"{device} has free") from error
+        raise too_large(f"A storage of {capacity:,} such rows", size, f"{device} has free") from error

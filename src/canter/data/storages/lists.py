@@ -6,6 +6,7 @@ tensors stack, and which compress.
 
 import itertools
 import sys
+import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -166,13 +167,22 @@ class ListStorage(Storage):
 
 
 class CompressedListStorage(ListStorage):
-    """A `ListStorage` that compresses the raw bytes of each tensor with zstandard, at levels 1 to 22."""
+    """A `ListStorage` that compresses items made of tensors alone with zstandard, at levels 1 to 22."""
 
     def __init__(self, max_size: int, *, compression_level: int = 3) -> None:
         super().__init__(max_size)
         if not isinstance(compression_level, int) or compression_level > zstandard.MAX_COMPRESSION_LEVEL:
             raise UsageError(f"compression_level is a whole number up to 22, not {compression_level!r}.")
         self.compression_level = compression_level
+
+    def prepare(self, batch: Batch) -> tuple[_Layout | None, list[Any]]:
+        if objects.largest_array(batch.objects) >= _SMALLEST_COMPRESSED:
+            warnings.warn(
+                "This item is stored uncompressed, since it holds more than tensors. Make tensors of its "
+                "NumPy arrays and numbers, and leave out text.",
+                stacklevel=2,
+            )
+        return super().prepare(batch)
 
     def settings(self) -> dict[str, Any]:
         return {**super().settings(), "storage": "compressed list"}

@@ -20,11 +20,12 @@ CACHE_LINE = 64
 class CapacityError(UsageError, MemoryError):
     """A storage is larger than the memory that should hold it."""
 
-    def __init__(self, subject: str, size: int, place: str) -> None:
-        super().__init__(
-            f"{subject} needs {describe_bytes(size)}, which is more than {place}. Lower max_size, store each "
-            "observation once (store_once), or use a LazyMemmapStorage."
-        )
+
+def too_large(subject: str, size: int, place: str) -> CapacityError:
+    return CapacityError(
+        f"{subject} needs {describe_bytes(size)}, which is more than {place}. Lower max_size, store each "
+        "observation once (store_once), or use a LazyMemmapStorage."
+    )
 
 
 def memory_limit() -> int:
@@ -39,11 +40,11 @@ def memory_limit() -> int:
 def heap_block(size: int, subject: str) -> np.ndarray:
     # The system hands out pages only as they are touched, so a size it cannot honour would end the run hours later.
     if size > (limit := memory_limit()):
-        raise CapacityError(subject, size, f"the {describe_bytes(limit)} of memory here")
+        raise too_large(subject, size, f"the {describe_bytes(limit)} of memory here")
     try:
         block = np.empty(size + CACHE_LINE, np.uint8)
     except MemoryError as error:
-        raise CapacityError(subject, size, "the memory that is free") from error
+        raise too_large(subject, size, "the memory that is free") from error
     return block[-block.ctypes.data % CACHE_LINE :][:size]
 
 
