@@ -206,3 +206,11 @@ def test_mistakes_are_named(build, message):
 def test_unknown_arguments_are_refused():
     with pytest.raises(TypeError, match="colour"):
         gaussian_actor(canter.modules, colour=1)
+
+
+def test_a_batched_envs_bounds_fit_any_batch():
+    low, high = torch.tensor([0.0, 2]).expand(8, 2), torch.full((8, 2), 4.0)
+    module = TensorDictModule(lambda x: (x, x + 1), ["observation"], ["loc", "scale"])
+    options = {"distribution_class": TanhNormal, "distribution_kwargs": {"low": low, "high": high}}
+    actor = ProbabilisticActor(module, ["loc", "scale"], **options)
+    assert actor(TensorDict(observation=torch.zeros(5, 2), batch_size=[5]))["action"].tolist() == [[2, 3]] * 5

@@ -108,3 +108,10 @@ def test_traces_as_one_graph_and_reads_nothing_back():
 def test_mistakes_are_named(build, message):
     with pytest.raises(UsageError, match=message):
         build(torch.zeros(5, 3))
+
+
+def test_as_many_samples_as_rows_are_scored():
+    logits = torch.randn(5, 3)
+    distribution = OneHotCategorical(logits)
+    samples = distribution.sample((5,))
+    torch.testing.assert_close(distribution.log_prob(samples), (logits.log_softmax(-1) * samples).sum(-1))

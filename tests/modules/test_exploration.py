@@ -181,3 +181,8 @@ def test_traces_as_one_graph_and_moves(family):
 def test_mistakes_are_named(build, message):
     with pytest.raises(UsageError, match=message):
         build()
+
+
+def test_egreedy_refuses_one_hot_actions_for_the_indices_of_a_batch_of_envs():
+    with pytest.raises(UsageError, match="same spec"):
+        EGreedyModule(specs.Categorical(2, (8,)))(TensorDict(action=torch.zeros(8, 2).long(), batch_size=[8]))

@@ -23,7 +23,7 @@ from canter.core.errors import UsageError
 from canter.core.record import Key, as_keys
 from canter.core.specs import Composite
 from canter.modules.categorical import IndexCategorical
-from canter.modules.entries import Spec, as_composite
+from canter.modules.entries import Spec, as_composite, without_repeats
 from canter.modules.gaussian import IndependentNormal, TanhNormal
 from canter.modules.tanh import check_bounds
 
@@ -146,7 +146,10 @@ class ProbabilisticActor(StochasticPolicy):
                 f'{type(module).__name__} as TensorDictModule(network, ["observation"], out_keys=[...]).'
             )
         if options.get("distribution_class") is TanhNormal:
-            bounds = options.get("distribution_kwargs") or {}
+            bounds = options["distribution_kwargs"] = dict(options.get("distribution_kwargs") or {})
+            for name in "low", "high":
+                if isinstance(bounds.get(name), Tensor) and bounds[name].ndim > 1:
+                    bounds[name] = without_repeats(bounds[name])
             check_bounds(bounds.get("low", -1.0), bounds.get("high", 1.0), "TanhNormal")
         if out_keys is None and options.get("distribution_class") is not CompositeDistribution:
             out_keys = ["action"]

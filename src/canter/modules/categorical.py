@@ -68,7 +68,10 @@ class IndexCategorical(Distribution):
     def log_prob(self, value: Tensor) -> Tensor:
         logits, index = self.logits, value.long().unsqueeze(-1)
         if value.shape != logits.shape[:-1]:
-            if value.shape[:-1] == logits.shape[:-1] and logits.ndim > 1 and logits.shape[-2] != 1:
+            rows = logits.shape[:-1]
+            # Both may hold when there are as many samples as rows.
+            has_extra_dim, are_samples = value.shape[:-1] == rows, value.shape[1:] == rows
+            if has_extra_dim and not are_samples and rows[-1] != 1:
                 raise UsageError(
                     f"Indices of shape {tuple(value.shape)} do not fit logits of shape "
                     f"{tuple(logits.shape)}. Drop their last dimension or, if they are one-hot, "

@@ -124,6 +124,7 @@ class EGreedyModule(Annealed):
         return (one_hot(index, spec.n) if is_one_hot else index).to(action.dtype)
 
     def _has_extra_dims(self, shape: torch.Size, data: TensorDictBase) -> bool:
-        """Whether the choices in a row outnumber the spec's, as when one-hot actions meet an index spec."""
+        """Whether a row has choices that the spec lacks, as when one-hot actions meet an index spec."""
         rows = self._rows(data)
-        return bool(rows) and shape[len(rows) :].numel() > self.spec.shape.numel()
+        in_row, in_spec = shape[len(rows) :], self.spec.shape[: -1 if isinstance(self.spec, OneHot) else None]
+        return bool(rows) and in_row.numel() > 1 and in_spec[-len(in_row) :] != in_row

@@ -99,14 +99,15 @@ class QValueActor(TensorDictSequential):
 
 def _encoding(action_space: Any, spec: Spec | None, key: Key) -> str:
     """How actions are written, on which all that was given must agree."""
-    names = {_encoding_of(given, key) for given in (action_space, spec) if given is not None}
+    names = {action_encoding(given, key) for given in (action_space, spec) if given is not None}
     if len(names) != 1:
         problem = "disagree" if names else "are both missing"
         raise UsageError(f"action_space and spec {problem}. Pass spec=env.action_spec alone.")
     return names.pop()
 
 
-def _encoding_of(given: Any, key: Key) -> str:
+def action_encoding(given: Any, key: Key) -> str:
+    """Whether actions are "one_hot" or "categorical", from such a name or from the spec of `key`."""
     space = given.replace("-", "_") if isinstance(given, str) else spec_at(given, key)
     if isinstance(space, OneHot) or space == "one_hot":
         return "one_hot"
