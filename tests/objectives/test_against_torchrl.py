@@ -2,9 +2,11 @@
 
 import pytest
 import torch
+from tensordict.nn import TensorDictModule, TensorDictSequential
 from torch.testing import assert_close
 
-from canter.objectives import ValueEstimators
+from canter.core.errors import UsageError
+from canter.objectives import CQLLoss, DQNLoss, TD3Loss, ValueEstimators
 from tests.objectives.cases import (
     ACTIONS,
     OFF_POLICY,
@@ -126,7 +128,6 @@ def test_other_estimators(name, options, estimator):
     ours.make_value_estimator(ValueEstimators[estimator], gamma=0.8)
     theirs.make_value_estimator(torchrl_objectives.ValueEstimators[estimator], gamma=0.8)
     batch = batch_for(name)
-    batch["next", "terminated"] = batch["next", "done"]
     assert_same(name, ours, theirs, matches, batch)
 
 
@@ -134,6 +135,28 @@ def test_other_estimators(name, options, estimator):
 def test_padding_is_left_out(name, options):
     ours, theirs, _ = pair(name, options)
     batch = batch_for(name).set(("collector", "mask"), torch.rand(5, 6) < 0.7)
+    batch.update({key: torch.randn(5, 6, 1) for key in ("advantage", "value_target")})
     for key, expected in theirs(batch.clone()).items():
         if key.startswith("loss"):
             assert_close(ours(batch)[key], expected)
+
+
+def test_the_specs_of_torchrls_actors_are_read():
+    from torchrl.data import Bounded
+    from torchrl.modules import Actor, ProbabilisticActor, TanhNormal
+
+    (actor, critic), spec = networks("CQLLoss"), Bounded(-2, 2, (ACTIONS,))
+    loss = CQLLoss(
+        ProbabilisticActor(actor[0], ["loc", "scale"], spec=spec, distribution_class=TanhNormal), critic
+    )
+    assert (loss.target_entropy, loss.max_action) == (-ACTIONS, 2)
+    assert TD3Loss(Actor(torch.nn.Linear(4, ACTIONS), spec=spec), critic).min_action == -2
+
+
+def test_torchrls_recurrent_modules_are_refused_since_they_would_forget():
+    from torchrl.modules import GRUModule
+
+    head = TensorDictModule(torch.nn.Linear(4, ACTIONS), ["hidden"], ["action_value"])
+    loss = DQNLoss(TensorDictSequential(GRUModule(4, 4, in_key="observation", out_key="hidden"), head))
+    with pytest.raises(UsageError, match="unrolled"):
+        loss(batch_for("DQNLoss"))

@@ -50,6 +50,11 @@ def test_the_first_member_is_the_given_critic_and_the_others_differ(options, kin
     assert all(weight.grad is not None for weight in loss.parameters())
 
 
+def test_a_layer_put_before_the_first_linear_one_stays_there():
+    critic, batch = MLP(7, 1, num_cells=[8]).insert(0, nn.Tanh()), batch_for("SACLoss")
+    assert_close(sac_with(critic).qvalue_network(batch)[0], critic(batch["observation"], batch["action"]))
+
+
 def test_mistakes_are_named():
     with pytest.raises(UsageError, match="lazy"):
         sac_with(MLP(out_features=1))

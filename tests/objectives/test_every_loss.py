@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 from tensordict import TensorDict
-from tensordict.nn import TensorDictModule
+from tensordict.nn import TensorDictModule, TensorDictSequential
 from torch import nn
 from torch.testing import assert_close
 
@@ -201,6 +201,19 @@ def test_a_shared_trunk_gets_the_gradients_of_the_heads(name, separate):
             assert not torch.allclose(found, through_all), "The actor's term reached it through the critic."
         else:
             assert_close(found, through_all * (key in ACTOR_TERMS or not separate))
+
+
+@every_loss
+def test_a_plain_function_in_a_sequence_is_not_skipped(name):
+    def trunk(batch):
+        return batch.set("hidden", batch["observation"] / 2)
+
+    halving = TensorDictModule(lambda x: x / 2, ["observation"], ["hidden"])
+    batch, results = batch_for(name).set("hidden", torch.zeros(5, 6, 4)), []
+    for first in (TensorDictSequential(trunk), halving):
+        torch.manual_seed(0)
+        results.append(terms(build(name, networks(name, trunk=first, critics=2)), batch))
+    assert_close(*results)
 
 
 def test_the_parts_of_an_actor_value_operator_share_one_pass():

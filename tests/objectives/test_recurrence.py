@@ -77,6 +77,19 @@ def test_shuffled_steps_start_from_their_stored_states_and_ordered_ones_are_unro
     assert_close(*(gradients(each["loss"], memory.parameters()) for each in (found, expected)))
 
 
+@pytest.mark.parametrize("stored", ["zeros", "nothing"])
+def test_without_stored_states_the_observations_show_which_rows_go_on(stored):
+    memory, raw = make_memory(), batch_for("DQNLoss")
+    loss = build("DQNLoss", networks("DQNLoss", trunk=memory), reduction="none")
+    raw["next", "observation"][:, :-1] = raw["observation"][:, 1:]
+    batch = stepped(memory, raw).detach()
+    for key in ("recurrent_state", ("next", "recurrent_state")):
+        batch[key].zero_() if stored == "zeros" else batch.pop(key)
+    assert_close(loss(batch.reshape(-1))["loss"], loss(batch)["loss"].flatten())
+    backwards = batch.reshape(-1)[torch.arange(29, -1, -1)]
+    assert_close(loss(backwards)["loss"], loss(backwards.unsqueeze(-1))["loss"].flatten())
+
+
 def test_n_step_rows_bootstrap_from_the_stored_state():
     memory = make_memory()
     loss, heads = with_and_without("DQNLoss", memory)

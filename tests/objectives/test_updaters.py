@@ -5,6 +5,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from canter.core.errors import UsageError
+from canter.modules import MLP
 from canter.objectives import DQNLoss, HardUpdate, SoftUpdate
 from tests.objectives.cases import OFF_POLICY, batch_for, build, networks, perturb
 
@@ -77,3 +78,16 @@ def test_a_soft_update_needs_one_rate_in_range(options):
 def test_a_loss_without_targets_is_refused():
     with pytest.raises(UsageError, match="delay_value"):
         HardUpdate(build("DQNLoss", delay_value=False))
+
+
+def test_the_target_of_a_lazy_network_takes_its_first_weights():
+    loss, resumed = (DQNLoss(MLP(out_features=3, num_cells=[8])) for _ in range(2))
+    optimizer, updater = torch.optim.SGD(loss.parameters(), 0.1), SoftUpdate(loss, tau=0.5)
+    batch = batch_for("DQNLoss")
+    loss(batch)["loss"].backward()
+    assert_close(loss.target_value_network.state_dict(), loss.value_network.state_dict())
+    assert not any(weight.requires_grad for weight in loss.target_value_network.parameters())
+    optimizer.step()
+    updater.step()
+    resumed.load_state_dict(loss.state_dict())
+    assert_close(resumed(batch)["loss"], loss(batch)["loss"])

@@ -1,5 +1,6 @@
 """What all losses share: keys, a value estimator, target networks and the reduction over rows."""
 
+import copy
 import enum
 from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar, Self
@@ -9,9 +10,9 @@ from tensordict import TensorDictBase
 from torch import Tensor, nn
 
 from canter.core.errors import UsageError
-from canter.objectives.keys import KeyedModule
+from canter.objectives.keys import MASK_KEY, KeyedModule
 from canter.objectives.shapes import spread
-from canter.objectives.stages import copy_of
+from canter.objectives.stages import is_lazy, sized
 from canter.objectives.value.estimators import (
     GAE,
     TD0Estimator,
@@ -20,9 +21,6 @@ from canter.objectives.value.estimators import (
     ValueEstimator,
     VTrace,
 )
-
-# A collector that splits trajectories marks the steps that are not padding here.
-_MASK_KEY = ("collector", "mask")
 
 
 class ValueEstimators(enum.Enum):
@@ -41,7 +39,7 @@ class Rows:
     def __init__(
         self, batch: TensorDictBase, shape: Sequence[int], reduction: str, weight: Tensor | None = None
     ) -> None:
-        mask = batch.get(_MASK_KEY, None)
+        mask = batch.get(MASK_KEY, None)
         self.shape = shape
         self.reduction = reduction
         self.mask = None if mask is None else spread(mask, shape, "The mask of padding")
@@ -79,6 +77,7 @@ class LossModule(KeyedModule):
         if self.reduction not in ("mean", "sum", "none"):
             raise UsageError(f'reduction must be "mean", "sum" or "none", not {reduction!r}.')
         self._delayed: list[str] = []
+        self._lazy: list[str] = []
 
     def make_value_estimator(self, value_type: ValueEstimators | None = None, **hyperparameters: Any) -> Self:
         """Choose how value targets are estimated. Unless given, `gamma` is 0.99 and `lmbda` is 0.95."""
@@ -119,12 +118,21 @@ class LossModule(KeyedModule):
     def _make_targets(self, **delays: bool) -> None:
         memo: dict[int, Any] = {}  # One for all, so that targets share what their networks share.
         for name, delayed in delays.items():
-            target = copy_of(getattr(self, name), memo).requires_grad_(False).eval() if delayed else None
+            target = copy.deepcopy(getattr(self, name), memo).eval() if delayed else None
             setattr(self, f"target_{name}", target)
         self._delayed = [name for name, delayed in delays.items() if delayed]
+        self._lazy = [name for name in self._delayed if is_lazy(getattr(self, name))]
+        for _, target in self.target_pairs():
+            for weight in target.parameters():
+                weight.requires_grad = False  # Lazy weights refuse `requires_grad_`.
 
     def _target(self, name: str) -> Any:
         """The network that bootstraps for `name`: its target, or else itself."""
+        if name in self._lazy:
+            target = getattr(self, f"target_{name}")
+            if is_lazy(target):  # Left to itself, it would draw weights of its own.
+                target.load_state_dict(sized(getattr(self, name)).state_dict())
+            self._lazy.remove(name)
         return getattr(self, f"target_{name}" if name in self._delayed else name)
 
     def _device(self) -> torch.device | None:

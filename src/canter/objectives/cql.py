@@ -11,7 +11,7 @@ from canter.objectives.base import Rows
 from canter.objectives.off_policy import Transitions
 from canter.objectives.soft import ContinuousSoftLoss, draw, draw_from
 from canter.objectives.spaces import as_bound, bounds_of
-from canter.objectives.stages import stages
+from canter.objectives.stages import flattened
 from canter.objectives.statistics import log_prob
 from canter.objectives.step import read
 
@@ -54,7 +54,7 @@ class CQLLoss(ContinuousSoftLoss):
             raise UsageError(
                 f"num_random and temperature must be above 0, not {num_random} and {temperature}."
             )
-        of_policy = getattr(stages(actor_network)[-1], "distribution_kwargs", {})
+        of_policy = getattr(flattened(actor_network)[-1], "distribution_kwargs", {})
         bounds = bounds_of(self._action_spec) or (of_policy.get("low", -1), of_policy.get("high", 1))
         low, high = (as_bound(bound).to(self._device()) for bound in bounds)
         bounded = (high - low).isfinite()

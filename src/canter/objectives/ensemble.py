@@ -1,5 +1,6 @@
 """Several critics as one module: stacked weights for plain MLPs, and a list for anything else."""
 
+import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ from canter.core.errors import UsageError
 from canter.core.record import Key
 from canter.modules import MLP
 from canter.objectives.layers import IN_PLACE
-from canter.objectives.stages import by_id, checked, copy_of, has_hooks, stages, with_trunk
+from canter.objectives.stages import checked, has_hooks, sized, stages, with_trunk
 from canter.objectives.step import Step
 
 # These act on each element alone and keep no state, so they do not mind a first dimension of members.
@@ -115,13 +116,13 @@ def ensemble_of(critics: Any, size: int | None, default_size: int, actor: nn.Mod
             raise UsageError(
                 f"{len(critics)} critics were given, but num_qvalue_nets is {size or default_size}."
             )
-        return ListEnsemble([with_trunk(checked(each, "qvalue_network"), actor) for each in critics])
+        return ListEnsemble([sized(with_trunk(checked(each, "qvalue_network"), actor)) for each in critics])
     size = default_size if size is None else size
     if size < 1:
         raise UsageError(f"num_qvalue_nets must be 1 or more, not {size}.")
-    critic = with_trunk(checked(critics, "qvalue_network"), actor)
-    shared = by_id([*actor.modules(), *actor.parameters(), *actor.buffers()])
-    members = [critic, *(_shuffled(copy_of(critic, dict(shared)), shared) for _ in range(size - 1))]
+    critic = sized(with_trunk(checked(critics, "qvalue_network"), actor))
+    shared = {id(each): each for each in (*actor.modules(), *actor.parameters(), *actor.buffers())}
+    members = [critic, *(_shuffled(copy.deepcopy(critic, dict(shared)), shared) for _ in range(size - 1))]
     return StackedEnsemble(members) if size > 1 and _can_stack(critic, shared) else ListEnsemble(members)
 
 
@@ -146,6 +147,7 @@ def _can_stack(critic: nn.Module, shared: dict[int, Any]) -> bool:
         and len(head.out_keys) == 1
         and type(mlp) is MLP
         and isinstance(mlp.out_features, int)
+        and type(mlp[0]) is nn.Linear
         and all(type(m) in _ELEMENTWISE or (type(m) is nn.Linear and m.bias is not None) for m in mlp)
         and all(weight.requires_grad and id(weight) not in shared for weight in mlp.parameters())
         and not any(has_hooks(module) for module in head.modules())

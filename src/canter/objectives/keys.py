@@ -10,6 +10,8 @@ from canter.core.record import Key, as_key
 
 # These three are read under "next".
 TRANSITION_KEYS: dict[str, Key] = {"reward": "reward", "done": "done", "terminated": "terminated"}
+# A collector that splits trajectories marks the steps that are not padding here.
+MASK_KEY = ("collector", "mask")
 
 
 class KeyedModule(nn.Module):

@@ -11,7 +11,7 @@ from torch.distributions import kl_divergence
 from canter.core.errors import UsageError
 from canter.objectives.on_policy import EntropyRegularizedLoss, Evaluation
 from canter.objectives.shapes import per_row
-from canter.objectives.stages import stages
+from canter.objectives.stages import flattened
 from canter.objectives.statistics import log_prob, standardized, total
 from canter.objectives.step import read
 
@@ -158,7 +158,7 @@ class KLPENPPOLoss(PPOLoss):
         self.beta.fill_(self._initial_beta)
 
     def _kl(self, batch: TensorDictBase, seen: Evaluation) -> Tensor:
-        sampler = stages(self.actor_network)[-1]
+        sampler = flattened(self.actor_network)[-1]
         stored = batch.select(*(key for key in sampler.in_keys if read(batch, key) is not None))
         old_policy = sampler.build_dist_from_params(stored.detach())
         try:

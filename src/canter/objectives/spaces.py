@@ -7,14 +7,17 @@ from torch import Tensor
 
 from canter.core.errors import UsageError
 from canter.core.record import Key
-from canter.core.specs import Categorical, Composite, OneHot
+from canter.modules.entries import without_repeats
+from canter.modules.qvalue import action_encoding
 
 
 def action_leaf(spec: Any, key: Key) -> tuple[Any, int]:
     """The spec of the action itself, and how many of its dimensions are known to be batch dimensions."""
-    if not isinstance(spec, Composite):
+    if not hasattr(spec, "keys"):  # Not by its class, since TorchRL's actors bring TorchRL's specs.
         return spec, 0
-    leaves = spec.leaves()
+    leaves = {name: leaf for name, leaf in spec.items(True, True) if leaf is not None}
+    if not leaves:
+        return None, 0
     if key not in leaves and len(leaves) != 1:
         raise UsageError(f"The action spec has no entry {key!r}. Pass the action's own spec as action_spec.")
     key = key if key in leaves else next(iter(leaves))
@@ -24,13 +27,7 @@ def action_leaf(spec: Any, key: Key) -> tuple[Any, int]:
 def encoding_of(space: Any) -> str | None:
     """Whether actions are "one_hot" or "categorical", from such a name or from a spec; None if not told."""
     space = action_leaf(space, "action")[0]
-    if space is None:
-        return None
-    if isinstance(space, OneHot) or space in ("one_hot", "one-hot"):
-        return "one_hot"
-    if isinstance(space, Categorical) or space == "categorical":
-        return "categorical"
-    raise UsageError(f'action_space must be "one_hot", "categorical" or such a spec, not {space!r}.')
+    return None if space is None else action_encoding(space, "action")
 
 
 def bounds_of(spec: Any) -> tuple[Tensor, Tensor] | None:
@@ -40,7 +37,5 @@ def bounds_of(spec: Any) -> tuple[Tensor, Tensor] | None:
 
 def as_bound(bound: Any) -> Tensor:
     """A limit of actions, without the first dimensions along which it repeats, as for a batch of envs."""
-    bound = torch.as_tensor(bound)
-    while bound.ndim and (bound == bound[0]).all():
-        bound = bound[0]
-    return bound.clone() if bound.is_floating_point() else bound.to(torch.get_default_dtype())
+    bound = without_repeats(torch.as_tensor(bound))
+    return bound if bound.is_floating_point() else bound.to(torch.get_default_dtype())

@@ -1,7 +1,5 @@
 """Takes networks apart into the TensorDict modules that they run in turn, to find what they share."""
 
-import copy
-from collections.abc import Iterable
 from typing import Any, TypeVar
 
 from tensordict.nn import ProbabilisticTensorDictSequential, TensorDictSequential
@@ -15,6 +13,12 @@ _PLAIN_FORWARDS = (TensorDictSequential.forward, ProbabilisticTensorDictSequenti
 
 
 def stages(network: Any) -> list[Any]:
+    """`flattened(network)`, or `network` whole if a module, such as a lambda, does not say what it writes."""
+    parts = flattened(network)
+    return parts if all(len(part.out_keys) for part in parts) else [network]
+
+
+def flattened(network: Any) -> list[Any]:
     """The modules of a sequence, nested ones too. A sequence that does more than run them stays whole."""
     if (
         type(network).forward not in _PLAIN_FORWARDS
@@ -24,7 +28,7 @@ def stages(network: Any) -> list[Any]:
     ):
         return [network]
     children = network.module.values() if isinstance(network.module, nn.ModuleDict) else network.module
-    return [stage for child in children for stage in stages(child)]
+    return [stage for child in children for stage in flattened(child)]
 
 
 def has_hooks(module: nn.Module) -> bool:
@@ -52,15 +56,15 @@ def with_trunk(critic: Any, actor: Any) -> Any:
     return TensorDictSequential(*body[:depth], critic) if depth else critic
 
 
-def copy_of(network: Network, memo: dict[int, Any]) -> Network:
-    """A deep copy, in which each object that `memo` knows by its id is replaced as `memo` says."""
-    if any(nn.parameter.is_lazy(weight) for weight in network.parameters()):
+def is_lazy(network: nn.Module) -> bool:
+    return any(nn.parameter.is_lazy(weight) for weight in network.parameters())
+
+
+def sized(network: Network) -> Network:
+    """`network`, whose weights must exist by now."""
+    if is_lazy(network):
         raise UsageError(
             "A network with lazy layers cannot be copied into a target or an ensemble. "
             "Call it once before you build the loss, or give it in_features."
         )
-    return copy.deepcopy(network, memo)
-
-
-def by_id(objects: Iterable[Any]) -> dict[int, Any]:
-    return {id(each): each for each in objects}
+    return network

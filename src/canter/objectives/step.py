@@ -10,7 +10,7 @@ from torch.distributions import Distribution
 
 from canter.core.errors import UsageError
 from canter.core.record import Key
-from canter.modules import MLP, set_recurrent_mode
+from canter.modules import MLP, GRUModule, LSTMModule, set_recurrent_mode
 from canter.objectives.layers import Frozen, call, call_layers, is_plain_sequence
 from canter.objectives.recurrence import carry_state, mark_breaks, state_keys
 from canter.objectives.stages import has_hooks, stages
@@ -127,8 +127,13 @@ class Step:
 
     def _call_recurrent(self, chain: list[Any], data: TensorDictBase, frozen: Frozen) -> TensorDictBase:
         stage, previous = chain[-1], self.previous
+        if hasattr(stage, "recurrent_mode") and not isinstance(stage, LSTMModule | GRUModule):
+            raise UsageError(
+                f"{type(stage).__module__}.{type(stage).__name__} would not be unrolled through time. "
+                "Use canter.modules.LSTMModule or GRUModule, which load the same state_dict."
+            )
         if previous is None:
-            mark_breaks(data, stage)
+            mark_breaks(data, chain, self.data)
         # After several steps at once, only the stored state fits the next observation.
         elif previous.data.get("steps_to_next_obs", None) is None:
             carry_state(data, stage, previous.run(chain), previous.data)

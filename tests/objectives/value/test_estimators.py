@@ -74,6 +74,19 @@ def test_shifted_runs_the_network_on_few_next_observations_and_changes_nothing(c
     assert rows == [30, done[:, :-1].sum() + 5]
 
 
+def test_n_step_rows_are_not_shifted(critic, batch):
+    batch["steps_to_next_obs"] = torch.full((5, 6), 2)
+    estimators = (ours.TD0Estimator(gamma=0.9, value_network=critic, shifted=each) for each in (True, False))
+    assert_close(*(estimator.value_estimate(batch) for estimator in estimators))
+
+
+@pytest.mark.parametrize("options", [{}, {"shifted": True}, {"average_gae": True}])
+def test_padding_reaches_no_step_of_an_unfinished_trajectory(options, critic, batch):
+    gae, padded = ours.GAE(gamma=0.9, lmbda=0.8, value_network=critic, **options), batch.clone()
+    padded["collector", "mask"] = (torch.arange(6) < 4).expand(5, 6)
+    assert_close(gae(padded)["advantage"][:, :4], gae(batch[:, :4])["advantage"])
+
+
 def test_the_dimension_named_time_is_time(critic, batch):
     gae = ours.GAE(gamma=0.9, lmbda=0.8, value_network=critic)
     time_first = batch.permute(1, 0).refine_names("time", None)

@@ -86,7 +86,6 @@ def test_a_terminal_nan_stays_out_of_gradients():
 def test_equal_to_torchrl(shape, time_dim):
     theirs = pytest.importorskip("torchrl.objectives.value.functional")
     data = trajectories(shape)
-    data["terminated"] = data["done"]
     assert_close(estimates(ours, data, time_dim=time_dim), estimates(theirs, data, time_dim=time_dim))
 
 
@@ -114,6 +113,27 @@ def test_each_step_has_its_own_discounts():
         advantage = error + row["gamma"] * row["lmbda"] * ~row["done"] * advantage
         expected.insert(0, advantage)
     assert_close(estimates(ours, data)["gae"], torch.stack(expected))
+
+
+def test_vtrace_is_the_sum_of_the_paper():
+    """Equation 1 of Espeholt et al., on each stretch that ends in a `done` or with the batch."""
+    data = trajectories((40, 1), torch.float64)
+    reward, value, done = data["reward"], data["state_value"], data["done"]
+    ratio, next_value = (
+        (data["log_pi"] - data["log_mu"]).exp(),
+        data["next_state_value"] * ~data["terminated"],
+    )
+    rho, c = ratio.clamp(max=1.5), ratio.clamp(max=0.8)
+    error = rho * (reward + 0.9 * next_value - value)
+    ends = [next(t for t in range(s, 40) if done[t] or t == 39) for s in range(40)]
+    v = [
+        value[s] + sum(0.9 ** (t - s) * c[s:t].prod() * error[t] for t in range(s, ends[s] + 1))
+        for s in range(40)
+    ]
+    next_v = torch.stack([next_value[s] if ends[s] == s else v[s + 1] for s in range(40)])
+    del data["lmbda"]
+    found = ours.vtrace_advantage_estimate(**data, rho_thresh=1.5, c_thresh=0.8)
+    assert_close(found, (rho * (reward + 0.9 * next_v - value), torch.stack(v)))
 
 
 def test_identities_between_estimators():

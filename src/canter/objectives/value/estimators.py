@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from canter.core.errors import UsageError
 from canter.core.record import Key, next_key
-from canter.objectives.keys import TRANSITION_KEYS, KeyedModule
+from canter.objectives.keys import MASK_KEY, TRANSITION_KEYS, KeyedModule
 from canter.objectives.recurrence import state_keys
 from canter.objectives.shapes import per_row, spread
 from canter.objectives.stages import checked
@@ -91,8 +91,9 @@ class ValueEstimator(KeyedModule):
         now, following = steps_of(batch)
         value = now.output(self.value_network, key)
         with torch.no_grad():
+            can_shift = self.shifted and batch.get(self.tensor_keys.steps_to_next_obs, None) is None
             # Picking rows gives shapes that depend on data, and takes sequences apart.
-            if not self.shifted or torch.compiler.is_compiling() or state_keys(self.value_network):
+            if not can_shift or torch.compiler.is_compiling() or state_keys(self.value_network):
                 return value, following.output(self.value_network, key)
             trace = self._trace(batch)
             stops = (trace["done"] | trace["terminated"]).reshape((*batch.shape, -1)).any(-1)
@@ -124,8 +125,10 @@ class ValueEstimator(KeyedModule):
                 f"{name} needs time as dimension {time_dim} of the batch, whose batch size is "
                 f"{list(batch.shape)}. Give the TensorDict a batch size such as [envs, time]."
             )
-        done = read(batch, next_key(keys.done))
-        return {**self._outcome(batch), "done": done, "time_dim": time_dim % batch.ndim}
+        done, time_dim = read(batch, next_key(keys.done)), time_dim % batch.ndim
+        if (mask := _mask(batch, done)) is not None:  # An unfinished trajectory has no `done` of its own.
+            done = done.bool() | ~mask.roll(-1, time_dim)
+        return {**self._outcome(batch), "done": done, "time_dim": time_dim}
 
     def _set_factor(self, name: str, factor: Tensor | float, device: torch.device | str | None) -> None:
         if isinstance(factor, nn.Parameter):
@@ -186,7 +189,7 @@ class GAE(ValueEstimator):
         advantage, target = functional.generalized_advantage_estimate(
             self.gamma, self.lmbda, value, next_value, **self._trace(batch)
         )
-        return standardized(advantage, _DEVIATION_FLOOR) if self.average_gae else advantage, target
+        return _standardized(advantage, batch) if self.average_gae else advantage, target
 
 
 class VTrace(ValueEstimator):
@@ -227,4 +230,14 @@ class VTrace(ValueEstimator):
         advantage, target = functional.vtrace_advantage_estimate(
             self.gamma, log_pi, log_mu.detach(), value, next_value, **limits, **self._trace(batch)
         )
-        return standardized(advantage, _DEVIATION_FLOOR) if self.average_adv else advantage, target
+        return _standardized(advantage, batch) if self.average_adv else advantage, target
+
+
+def _mask(batch: TensorDictBase, like: Tensor) -> Tensor | None:
+    """The steps that are not padding, shaped to broadcast to `like`."""
+    mask = batch.get(MASK_KEY, None)
+    return None if mask is None else spread(mask, like.shape, "The mask of padding")
+
+
+def _standardized(advantage: Tensor, batch: TensorDictBase) -> Tensor:
+    return standardized(advantage, _DEVIATION_FLOOR, mask=_mask(batch, advantage))
