@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import io
 import keyword
 import logging
 import os
@@ -25,7 +26,7 @@ from canter.runs.agent import Agent, load
 from canter.runs.outputs import checked_output
 
 _EXAMPLE_ROWS = 2  # The exporter would take a size of 1 for a constant.
-_NOISY_LOGGERS = ("torch.onnx", "torch.export", "torch._export", "onnxscript", "onnx_ir")
+_NOISY_LOGGERS = ("torch.onnx", "torch.export", "torch._export", "torch.fx", "onnxscript", "onnx_ir")
 
 
 class Port(NamedTuple):
@@ -158,12 +159,12 @@ def _dtype(port: Port) -> torch.dtype:
 
 @contextlib.contextmanager
 def _quiet() -> Iterator[None]:
-    """The exporters warn of their own deprecations, and of optional packages that are not there."""
+    """The exporters warn of their own deprecations, and print a whole graph when they fail."""
     levels = {logger: logger.level for logger in map(logging.getLogger, _NOISY_LOGGERS)}
     try:
         for logger in levels:
             logger.setLevel(logging.ERROR)
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
             yield
     finally:
         for logger, level in levels.items():
