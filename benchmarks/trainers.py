@@ -28,6 +28,27 @@ WORK = {
         {"num_envs": 16, "rollout_steps": 128, "epochs": 4, "minibatch_size": 256, "entropy_coeff": 0},
         {"n_steps": 128, "n_epochs": 4, "batch_size": 256},
     ),
+    "dqn": Work(
+        "CartPole-v1",
+        50_000,
+        {
+            "num_envs": 1,
+            "hidden": (64, 64),
+            "batch_size": 64,
+            "warmup_frames": 1000,
+            "updates_per_frame": 0.25,
+        }
+        | {"double": False, "dueling": False, "n_step": 1, "target_every": 2500}
+        | {"final_epsilon": 0.05, "epsilon_frames": 5000},
+        {"batch_size": 64, "learning_starts": 1000, "train_freq": 4, "policy_kwargs": {"net_arch": [64, 64]}}
+        | {"target_update_interval": 10_000, "exploration_fraction": 0.1},
+    ),
+    "sac": Work(
+        "Pendulum-v1",
+        6000,
+        {"num_envs": 1, "hidden": (256, 256), "batch_size": 256, "warmup_frames": 500, "alpha": 1.0},
+        {"batch_size": 256, "learning_starts": 500, "policy_kwargs": {"net_arch": [256, 256]}},
+    ),
 }
 
 

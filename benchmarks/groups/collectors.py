@@ -14,13 +14,13 @@ KINDS = {"single": "Collector", "two sync": "MultiSyncCollector", "two async": "
 PONG = "ALE/Pong-v5"
 
 
-def gym_env(library: str, name: str) -> Any:
-    return part(library, "envs").GymEnv(name)
+def gym_env(library: str, name: str, **options: Any) -> Any:
+    return part(library, "envs").GymEnv(name, **options)
 
 
 @contextlib.contextmanager
-def running(library: str, kind: str, env: str, policy: Any) -> Iterator[Any]:
-    make = functools.partial(gym_env, library, env)
+def running(library: str, kind: str, env: str, policy: Any, **options: Any) -> Iterator[Any]:
+    make = functools.partial(gym_env, library, env, **options)
     collector_class = getattr(part(library, "collectors"), KINDS[kind])
     collector = collector_class(make if kind == "single" else [make] * 2, policy, frames_per_batch=FRAMES)
     try:
@@ -45,9 +45,9 @@ def pendulum(kind: str, batches: int = 20) -> Workload:
     return Workload(f"Pendulum, {kind}, a batch", setup, units=batches)
 
 
-def pong(kind: str, batches: int = 8) -> Workload:
+def pong(kind: str, frameskip: int, batches: int = 8) -> Workload:
     def ours() -> Iterator[Callable[[], object]]:
-        with running("canter", kind, PONG, None) as collector:
+        with running("canter", kind, PONG, None, frameskip=frameskip) as collector:
 
             def call() -> object:
                 # With a limit, no worker collects ahead while the clock is stopped.
@@ -59,12 +59,12 @@ def pong(kind: str, batches: int = 8) -> Workload:
     def bare() -> Iterator[Callable[[], object]]:
         """The processes emulate their whole share without waiting for each other, and keep nothing."""
         if kind == "single":
-            yield functools.partial(emulator(0), batches * FRAMES)
+            yield functools.partial(emulator(0, frameskip), batches * FRAMES)
             return
         context = multiprocessing.get_context("spawn")
         pipes = [context.Pipe() for _ in range(2)]
         processes = [
-            context.Process(target=emulate_on_request, args=(end, seed), daemon=True)
+            context.Process(target=emulate_on_request, args=(end, seed, frameskip), daemon=True)
             for seed, (_, end) in enumerate(pipes)
         ]
         for process in processes:
@@ -81,19 +81,20 @@ def pong(kind: str, batches: int = 8) -> Workload:
             process.join()
 
     return Workload(
-        f"Pong, {kind}, a batch", lambda library: bare() if library == "bare" else ours(), batches
+        f"Pong, frameskip {frameskip}, {kind}, a batch",
+        lambda library: bare() if library == "bare" else ours(),
+        batches,
     )
 
 
-def emulator(seed: int) -> Callable[[int], None]:
+def emulator(seed: int, frameskip: int) -> Callable[[int], None]:
     """Plays so many frames at random, on ALE's own env without any wrapper."""
     import ale_py
     import gymnasium
     import numpy as np
 
     gymnasium.register_envs(ale_py)
-    # One frame a step, which is what GymEnv asks of ALE in both libraries.
-    env, rng = gymnasium.make(PONG, frameskip=1).unwrapped, np.random.default_rng(seed)
+    env, rng = gymnasium.make(PONG, frameskip=frameskip).unwrapped, np.random.default_rng(seed)
     env.reset(seed=seed)
 
     def play(frames: int) -> None:
@@ -105,8 +106,8 @@ def emulator(seed: int) -> Callable[[int], None]:
     return play
 
 
-def emulate_on_request(pipe: Connection, seed: int) -> None:
-    play, frames = emulator(seed), -1
+def emulate_on_request(pipe: Connection, seed: int, frameskip: int) -> None:
+    play, frames = emulator(seed, frameskip), -1
     while frames:
         play(frames := pipe.recv())
         pipe.send(None)
@@ -114,7 +115,9 @@ def emulate_on_request(pipe: Connection, seed: int) -> None:
 
 GROUPS = [
     Group("collectors", target=4, workloads=[pendulum(kind) for kind in KINDS], turns=5, turn_seconds=0.5),
-    Group(
-        "pixel collectors", target=1 / 1.15, workloads=[pong(kind) for kind in KINDS], peer="bare", turns=5
+    # The id stands for four frames a step. GymEnv asks ALE for one unless it is told, as TorchRL's does.
+    *(
+        Group("pixel collectors", 1 / 1.15, [pong(kind, frameskip) for kind in KINDS], peer="bare", turns=5)
+        for frameskip in (4, 1)
     ),
 ]

@@ -59,4 +59,6 @@ def _median(runs: list[dict], figure: str) -> float:
 
 GROUPS = [
     Race("ppo", {"canter": 10, "canter:gym": 4, "canter:torch": 1.5}, 0.1),
+    Race("dqn", {"canter": 10}, 0.06),
+    Race("sac", {"canter": 2.5, "sbx": None}, 0.12),
 ]

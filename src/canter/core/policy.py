@@ -60,13 +60,17 @@ class RandomActions:
     ) -> None:
         self._specs, self._batch_dims, self._rng, self._masks = specs, len(batch_size), rng, masks
         self._longest_block = max(1, self._BLOCK_VALUES // max(spec.shape.numel() for spec in specs.values()))
-        self._block_steps = 16
-        self._drawn: list[Record] = []
+        self._block_steps = 64
+        self._blocks: list[tuple[Key, Any]] = []
+        self._steps_left = 0
 
     def __call__(self, record: Record) -> Record:
-        if not self._drawn:
+        if not self._steps_left:
             self._draw_block()
-        actions = self._drawn.pop()
+        step = self._steps_left = self._steps_left - 1
+        actions = {}
+        for key, block in self._blocks:
+            actions[key] = block[step]
         for key, mask_key in self._masks.items():
             if mask_key not in record:
                 raise UsageError(f"A legal random action needs the mask {mask_key!r}: pass the current step.")
@@ -75,12 +79,11 @@ class RandomActions:
 
     def _draw_block(self) -> None:
         # A draw costs the same for one step as for hundreds.
-        steps = self._block_steps = min(4 * self._block_steps, self._longest_block)
-        blocks = [
-            to_array(spec.draw(self._rng, steps).reshape(steps, -1, *spec.shape[self._batch_dims :]))
-            for spec in self._specs.values()
+        steps = self._steps_left = self._block_steps = min(4 * self._block_steps, self._longest_block)
+        self._blocks = [
+            (key, to_array(spec.draw(self._rng, steps).reshape(steps, -1, *spec.shape[self._batch_dims :])))
+            for key, spec in self._specs.items()
         ]
-        self._drawn = [dict(zip(self._specs, step, strict=True)) for step in zip(*blocks, strict=True)]
 
     def _draw_legal(self, mask: Any, key: Key) -> torch.Tensor:
         spec, legal = self._specs[key], torch.as_tensor(mask).cpu().bool().numpy()

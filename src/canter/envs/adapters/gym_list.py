@@ -30,8 +30,9 @@ class GymList:
         reward_dtype: Any = np.float32,
     ) -> None:
         self.envs, self._observations, self._actions = list(envs), observations, actions
-        self._reward_dtype = reward_dtype
-        self._latest: Sequence[Any] = [None] * len(envs)
+        self._latest: list[Any] = [None] * len(envs)
+        self._reward_column = np.zeros((len(envs), 1), reward_dtype)
+        self._rewards = self._reward_column[:, 0]
         self._no_flags = np.zeros((len(envs), 1), bool)
         self._starts: list[dict[str, Any] | None] = [None] * len(envs)
         longest = _LONGEST_ATARI_REPLAY if episode_start.is_atari(envs[0].unwrapped) else _LONGEST_REPLAY
@@ -57,39 +58,35 @@ class GymList:
         result = self.envs[row].reset(**arguments)
         if not (isinstance(result, tuple) and len(result) == 2):
             raise EnvOutputError("A Gymnasium env's reset must return (observation, info).")
-        if not isinstance(self._latest, list):
-            self._latest = list(self._latest)
         self._latest[row] = result[0]
         return result[0]
 
     def step(self, record: Record) -> Record:
-        taken = {key: arrays.copy(record[key]) for key in self._actions.keys}
-        actions = self._actions.decode(taken)
-        results = []
-        try:
-            for row, env in enumerate(self.envs):
-                results.append(env.step(actions[row]))
-                self._action_logs[row].append(taken)
-        except gymnasium.error.ResetNeeded as error:
-            raise UsageError("Reset the env before its first step.") from error
-        try:
-            self._latest, rewards, terminated, truncated, _ = zip(*results, strict=False)
-        except (TypeError, ValueError) as error:
-            raise EnvOutputError(
-                "A Gymnasium env's step must return (observation, reward, terminated, truncated, info)."
-            ) from error
-        outcome = self._observations.encode(self._latest)
-        outcome["reward"] = column(rewards, self._reward_dtype, "reward")
-        try:
-            ended = any(terminated) or any(truncated)
-        except ValueError:  # A flag is an array, which `column` reports.
-            ended = True
-        if ended:
-            outcome["terminated"] = column(terminated, bool, "terminated")
-            outcome["truncated"] = column(truncated, bool, "truncated")
-            outcome["done"] = outcome["terminated"] | outcome["truncated"]
-        else:
-            outcome["done"] = outcome["terminated"] = outcome["truncated"] = self._no_flags
+        taken = {}
+        for key in self._actions.keys:
+            taken[key] = arrays.copy(record[key])
+        actions, envs, logs = self._actions.decode(taken), self.envs, self._action_logs
+        latest, rewards = self._latest, self._rewards
+        terminated = truncated = done = self._no_flags
+        for row, env in enumerate(envs):
+            try:
+                result = env.step(actions[row])
+            except gymnasium.error.ResetNeeded as error:
+                raise UsageError("Reset the env before its first step.") from error
+            logs[row].append(taken)
+            try:
+                latest[row], rewards[row], is_terminated, is_truncated, _ = result
+                if not (is_terminated or is_truncated):
+                    continue
+            except (TypeError, ValueError):
+                latest[row], rewards[row], is_terminated, is_truncated = _as_numbers(result)
+            if done is self._no_flags:
+                terminated, truncated, done = np.zeros((3, len(envs), 1), bool)
+            terminated[row], truncated[row] = bool(is_terminated), bool(is_truncated)
+            done[row] = bool(is_terminated or is_truncated)
+        outcome = self._observations.view(latest)
+        outcome["reward"], outcome["terminated"] = self._reward_column, terminated
+        outcome["truncated"], outcome["done"] = truncated, done
         return outcome
 
     def raw_observations(self) -> Sequence[Any]:
@@ -156,6 +153,17 @@ def row_seeds(seed: int, count: int, static_seed: bool = False) -> list[int]:
     while len(seeds) < count:
         seeds.append(seeds[0] if static_seed else derive_seed(seeds[-1], "next env"))
     return seeds
+
+
+def _as_numbers(result: Any) -> tuple[Any, Any, Any, Any]:
+    """The first four parts of a step whose reward or flags are arrays of one number."""
+    if not isinstance(result, tuple | list) or len(result) != 5:
+        raise EnvOutputError(
+            "A Gymnasium env's step must return (observation, reward, terminated, truncated, info)."
+        )
+    parts = zip(result[1:4], (np.float64, bool, bool), ("reward", "terminated", "truncated"), strict=True)
+    reward, terminated, truncated = (column([value], dtype, key).item() for value, dtype, key in parts)
+    return result[0], reward, terminated, truncated
 
 
 def column(values: Sequence[Any], dtype: Any, key: str) -> np.ndarray:

@@ -62,6 +62,14 @@ class SpaceCodec:
             record[leaf.key] = leaf.encode(picked)
         return record
 
+    def view(self, values: Sequence[Any]) -> Record:
+        """`encode`, but a lone array that is already as the space says is not copied."""
+        if len(values) == 1 and type(leaf := self._plain) is _Array:
+            value = values[0]
+            if type(value) is np.ndarray and value.shape == leaf._shape and value.dtype is leaf._viewed_dtype:
+                return {leaf.key: value[None]}
+        return self.encode(values)
+
     def encode_batch(self, batch: Any) -> Record:
         """New arrays from a vector env's container of batched arrays."""
         return {leaf.key: leaf.encode(_pick(batch, path)) for path, leaf in self._leaves.items()}
@@ -95,6 +103,7 @@ class _Array:
     def __init__(self, key: Key, space: Any, spec: TensorSpec) -> None:
         self.key, self.spec = key, spec
         self._native_shape, self._native_dtype, self._shape = space.shape, space.dtype, tuple(spec.shape)
+        self._viewed_dtype = np.dtype(space.dtype.str) if space.shape else None
 
     def encode(self, values: Any) -> np.ndarray:
         array = self._stack(values)
