@@ -12,6 +12,8 @@ from canter.core.record import Array, Record
 from canter.core.specs import Composite, TensorSpec
 from canter.envs.base import EnvBase
 
+_FLOAT32, _BOOL = np.dtype(np.float32), np.dtype(bool)
+
 
 class ArrayEnv(EnvBase):
     """`num_envs` copies of an env, simulated together. Override `reset_arrays` and `step_arrays`.
@@ -41,7 +43,8 @@ class ArrayEnv(EnvBase):
         self._observation_layout = _layout(self.observation_spec)
         self._action_layout = _layout(self.full_action_spec)
         self._one_action = None if isinstance(action_spec, Composite) else "action"
-        self._base_attributes |= {"_observation_layout", "_action_layout", "_one_action"}
+        self._truncated, self._done = np.zeros((2, num_envs, 1), bool)
+        self._base_attributes |= set(vars(self))
         self.num_envs, self.max_steps = num_envs, max_steps
         self.rng = np.random.default_rng(self.action_generator().integers(2**62))
         self._elapsed = np.zeros(num_envs, np.int64)
@@ -65,14 +68,13 @@ class ArrayEnv(EnvBase):
         for key, shape, dtype in self._action_layout:
             if record[key].shape != shape:
                 raise UsageError(f"{key!r} must have shape {list(shape)}, not {list(record[key].shape)}.")
-            actions[key] = np.array(arrays.to_host(record[key]), dtype)
+            actions[key] = arrays.to_host(record[key]).astype(dtype)
         observation, reward, terminated = self.step_arrays(actions["action"] if self._one_action else actions)
         outcome = self._observed(observation)
-        outcome["reward"] = self._column(reward, np.float32, "reward")
-        outcome["terminated"] = terminated = self._column(terminated, np.bool_, "terminated")
-        outcome["truncated"] = truncated = np.empty_like(terminated)
-        outcome["done"] = done = np.empty_like(terminated)
-        _count_step(self._elapsed, self.max_steps or 0, terminated, truncated, done)
+        outcome["reward"] = self._column(reward, _FLOAT32, "reward")
+        outcome["terminated"] = terminated = self._column(terminated, _BOOL, "terminated")
+        outcome["truncated"], outcome["done"] = self._truncated, self._done
+        _count_step(self._elapsed, self.max_steps or 0, terminated, self._truncated, self._done)
         return outcome
 
     def _set_seed(self, seed: int) -> None:
@@ -92,6 +94,8 @@ class ArrayEnv(EnvBase):
         return record
 
     def _column(self, values: Any, dtype: Any, key: str) -> np.ndarray:
+        if type(values) is np.ndarray and values.dtype is dtype and values.shape == self._done.shape:
+            return values
         try:
             return np.ascontiguousarray(values, dtype).reshape(self.num_envs, 1)
         except ValueError as error:

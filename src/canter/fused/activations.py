@@ -40,6 +40,19 @@ def activate(out: np.ndarray, bias: np.ndarray, activation: int) -> None:
 
 
 @vector_kernel
+def dense_row(
+    x: np.ndarray, transposed: np.ndarray, bias: np.ndarray, activation: int, out: np.ndarray
+) -> None:
+    """A whole layer on a single row, whose product takes less time than a call of BLAS."""
+    for j in range(transposed.shape[1]):
+        total = _ZERO
+        for k in range(transposed.shape[0]):
+            total += x[0, k] * transposed[k, j]
+        out[0, j] = total
+    activate(out, bias, activation)
+
+
+@vector_kernel
 def activate_backward(grad: np.ndarray, out: np.ndarray, activation: int, bias_grad: np.ndarray) -> None:
     """Turn the gradient of `activate`'s result `out` into that of its input, and sum it over the rows."""
     rows, width = out.shape

@@ -23,6 +23,7 @@ class FusedAdam:
 
     The parameters become views of the flat, padded tensor `weights`, and their `.grad`s of `gradients`, which
     `FusedMLP` or autograd fills. `step` leaves the gradients unclipped, and takes a missing one as zero.
+    `pinned` is as for `FusedMLP`.
     """
 
     def __init__(
@@ -32,6 +33,7 @@ class FusedAdam:
         eps: float = 1e-8,
         betas: tuple[float, float] = (0.9, 0.999),
         max_grad_norm: float | None = None,
+        pinned: bool = False,
     ) -> None:
         self.parameters = list(parameters)
         _check_parameters(self.parameters)
@@ -40,7 +42,7 @@ class FusedAdam:
         if max_grad_norm is not None and not max_grad_norm > 0:
             raise UsageError(f"max_grad_norm must be positive, or None for no clipping, not {max_grad_norm}.")
         self.lr, self.eps, self.betas, self.max_grad_norm = lr, eps, betas, max_grad_norm
-        self.steps = 0
+        self.steps, self._pinned = 0, pinned
         self._shapes = [parameter.shape for parameter in self.parameters]
         # Each parameter starts on a cache line, which BLAS reads and writes faster.
         lengths = [-(-shape.numel() // _CACHE_LINE) * _CACHE_LINE for shape in self._shapes]
@@ -52,7 +54,7 @@ class FusedAdam:
 
     def step(self) -> float:
         """Clip and step. Returns the norm of the gradient before clipping."""
-        if self._current_addresses() != self._addresses:
+        if not self._pinned and self._current_addresses() != self._addresses:
             self._adopt()
         self.steps += 1
         beta1, beta2 = self.betas

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from canter.core.errors import UsageError
-from canter.fused.activations import activate, activate_backward
+from canter.fused.activations import activate, activate_backward, dense_row
 from canter.fused.layers import dense_layers, why_not_fusable
 
 __all__ = ["FusedMLP", "gradient_array", "why_not_fusable"]
@@ -45,10 +45,14 @@ class FusedMLP:
                 "Convert the input (DoubleToFloat does that for an env), or change the network's size."
             )
         self._input = x
-        self._outputs = self._output_scratch.get(len(x)) or self._allocate(len(x))
+        rows = len(x)
+        self._outputs = self._output_scratch.get(rows) or self._allocate(rows)
         for (transposed, bias, activation), out in zip(self._layers, self._outputs):  # noqa: B905
-            x = x.dot(transposed, out)
-            activate(x, bias, activation)
+            if rows == 1:
+                dense_row(x, transposed, bias, activation, out)
+            else:
+                activate(x.dot(transposed, out), bias, activation)
+            x = out
         return x
 
     def backward(

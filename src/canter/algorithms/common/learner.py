@@ -66,7 +66,7 @@ class TorchAdam:
 
 def make_optimizer(parameters: Iterable[nn.Parameter], lr: float, settings: Settings) -> Any:
     if settings.backend == "fused":
-        return FusedAdam(parameters, lr, settings.adam_eps, max_grad_norm=settings.max_grad_norm)
+        return FusedAdam(parameters, lr, settings.adam_eps, max_grad_norm=settings.max_grad_norm, pinned=True)
     return TorchAdam(parameters, lr, settings)
 
 

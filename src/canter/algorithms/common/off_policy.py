@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
+import torch
 
 from canter.algorithms.common.algorithm import bytes_per_step
 from canter.algorithms.common.interface import Interface
@@ -144,7 +145,8 @@ class OffPolicy(ReplayLearner):
         else:
             keys = self.task.interface.features.keys
             inputs = [to_tensor(step[key]).to(self.settings.device) for key in keys]
-            output = arrays.to_host(self.actor.head(self._torso(*inputs) if self._torso else inputs[0]))
+            with torch.no_grad():
+                output = arrays.to_host(self.actor.head(self._torso(*inputs) if self._torso else inputs[0]))
         return {"action": self.explore(output, step.get("action_mask"))}
 
     def _act_at_random(self, step: Record) -> Record:

@@ -1,6 +1,5 @@
 """An env as a network sees it."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -25,7 +24,7 @@ class Prepare(EpisodeTransform):
         super().__init__()
         self._interface, self._features, self._actions = interface, interface.features, interface.actions
         specs = interface.observation_codec.spec.leaves()
-        self._float_keys = [*(key for key, spec in specs.items() if spec.dtype.is_floating_point), "reward"]
+        self._float_keys = [key for key, spec in specs.items() if spec.dtype.is_floating_point]
         # Plain containers, since setting an attribute of a module is slow.
         self._frames = [0]
         self._inner_step: Record = {}  # What the env gave last, which its own transforms may need back.
@@ -48,10 +47,13 @@ class Prepare(EpisodeTransform):
 
     def reset_rows(self, env: EnvBase, mask: np.ndarray, given: Record, **options: Any) -> Record:
         step = self._inner_step
-        if step and 0 in mask.tobytes():
-            self._named_by_frame(env.restart_rows, step, mask)
-        else:
-            step.update(self._named_by_frame(env.reset_rows, mask, {}))
+        try:
+            if step and 0 in mask.tobytes():
+                env.restart_rows(step, mask)
+            else:
+                step.update(env.reset_rows(mask, {}))
+        except EnvOutputError as error:
+            raise self._with_frame(error) from error
         return self._prepared(step, env)
 
     def step_rows(self, env: EnvBase, record: Record) -> Record:
@@ -63,19 +65,31 @@ class Prepare(EpisodeTransform):
             }
         if env.array_device:
             actions = {key: arrays.like(action, step["done"]) for key, action in actions.items()}
-        step.update(actions)
-        step.update(self._named_by_frame(env.step_rows, step))
+        step |= actions
+        try:
+            step |= env.step_rows(step)
+        except EnvOutputError as error:
+            raise self._with_frame(error) from error
         outcome = self._prepared(step, env)
-        outcome["reward"] = arrays.to_host(step.pop("reward")).astype(np.float32, copy=False)
-        self._frames[0] += len(outcome["reward"])
+        reward = outcome["reward"] = self._finite("reward", arrays.to_host(step.pop("reward")))
+        self._frames[0] += len(reward)
         return outcome
+
+    def _finite(self, key: Key, array: np.ndarray) -> np.ndarray:
+        """`array` as the network gets it: a float64 beyond float32's range is no number to it."""
+        floats = array
+        if array.dtype.char != "f":
+            with np.errstate(over="ignore"):
+                floats = array.astype(np.float32)
+        if (place := _first_non_finite(floats if floats.ndim == 2 else floats.reshape(len(floats), -1))) >= 0:
+            raise self._bad_value(key, array, place, "which is not finite")
+        return floats
 
     def _prepared(self, step: Record, env: EnvBase) -> Record:
         if env.array_device:
             step = {key: arrays.to_host(array) for key, array in step.items()}
         for key in self._float_keys:
-            if key in step and (place := _first_non_finite(_as_floats(step[key]))) >= 0:
-                raise self._bad_value(key, step[key], place, "which is not finite")
+            self._finite(key, step[key])
         for key, counts in self._features.choices.items():
             if (place := _first_outside(step[key].reshape(-1, len(counts)).astype(np.int64), counts)) >= 0:
                 raise self._bad_value(
@@ -89,11 +103,8 @@ class Prepare(EpisodeTransform):
         )
         return record
 
-    def _named_by_frame(self, call: Callable[..., Any], *arguments: Any) -> Any:
-        try:
-            return call(*arguments)
-        except EnvOutputError as error:
-            raise EnvOutputError(f"At frame {self._frames[0] + 1:,}: {error}") from error
+    def _with_frame(self, error: EnvOutputError) -> EnvOutputError:
+        return EnvOutputError(f"At frame {self._frames[0] + 1:,}: {error}")
 
     def _bad_value(self, key: Key, array: np.ndarray, place: int, fault: str) -> EnvOutputError:
         row, *index = map(int, np.unravel_index(place, array.shape))
@@ -111,19 +122,13 @@ class Prepare(EpisodeTransform):
         self._inner_step = snapshot.thaw_record(state["step"], self.parent and self.parent.array_device)
 
 
-def _as_floats(array: np.ndarray) -> np.ndarray:
-    """As the network gets it: a float64 beyond float32's range is no number to it."""
-    if array.dtype.char != "f":
-        with np.errstate(over="ignore"):
-            array = array.astype(np.float32)
-    return array.ravel()
-
-
 @kernel
 def _first_non_finite(values: np.ndarray) -> int:
-    for place in range(len(values)):
-        if not np.isfinite(values[place]):
-            return place
+    rows, columns = values.shape
+    for row in range(rows):
+        for column in range(columns):
+            if not np.isfinite(values[row, column]):
+                return row * columns + column
     return -1
 
 

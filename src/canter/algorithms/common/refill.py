@@ -2,15 +2,13 @@
 
 from collections.abc import Iterable
 
-import torch
-
 from canter.collectors.flat import FlatCollector
 from canter.core.arrays import any_true
 from canter.core.record import FlatPolicy, Key, Record
 
 
 class Refill:
-    """`FlatCollector.collect` for a policy without state, into the `keys` of a batch that came from there."""
+    """`FlatCollector.collect` for a policy without state or gradients, into the `keys` of an earlier batch."""
 
     def __init__(self, collector: FlatCollector, batch: Record, keys: Iterable[Key]) -> None:
         self._collector = collector
@@ -25,15 +23,14 @@ class Refill:
 
     def __call__(self, policy: FlatPolicy) -> Record:
         env, state = self._collector.env, self._collector.state
-        with torch.no_grad():
-            for before, after in self._places:
-                if any_true(state["done"]):
-                    env.restart_ended(state)
-                state.update(policy(state))
-                for key, place in before:
-                    place[...] = state[key]
-                state.update(env.step_rows(state))
-                for key, place in after:
-                    place[...] = state[key]
-                del state["reward"]
+        for before, after in self._places:
+            if any_true(state["done"]):
+                env.restart_ended(state)
+            state.update(policy(state))
+            for key, place in before:
+                place[...] = state[key]
+            state.update(env.step_rows(state))
+            for key, place in after:
+                place[...] = state[key]
+            del state["reward"]
         return self._batch.copy()

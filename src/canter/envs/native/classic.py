@@ -31,7 +31,8 @@ class _Twin(ArrayEnv):
             np.subtract(self.start_high, self.start_low),
         )
         self._observation = np.zeros((num_envs, *self.observed.shape), np.float32)
-        self._reward, self._terminated = np.zeros(num_envs, np.float32), np.zeros(num_envs, bool)
+        self._reward, self._terminated = np.zeros((num_envs, 1), np.float32), np.zeros((num_envs, 1), bool)
+        self._base_attributes |= {"_start_low", "_start_span", "_observation", "_reward", "_terminated"}
 
     def draw_starts(self, count: int) -> np.ndarray:
         return self._start_low + self._start_span * self.rng.random((count, len(self._start_low)))

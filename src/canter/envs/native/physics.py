@@ -51,8 +51,8 @@ def advance_cart_pole(
         for column, rate in enumerate((speed, speed_rate, spin, spin_rate)):
             state[row, column] += seconds * rate
             observation[row, column] = state[row, column]
-        reward[row] = 1
-        terminated[row] = abs(position + seconds * speed) > CART_LIMIT or abs(state[row, 2]) > POLE_LIMIT
+        reward[row, 0] = 1
+        terminated[row, 0] = abs(position + seconds * speed) > CART_LIMIT or abs(state[row, 2]) > POLE_LIMIT
     return True
 
 
@@ -65,7 +65,7 @@ def advance_pendulum(
     seconds = 0.05
     for row in range(len(state)):
         angle, spin, torque = state[row, 0], state[row, 1], _clip(action[row, 0], -2.0, 2.0)
-        reward[row] = -(_wrap(angle) ** 2 + 0.1 * spin**2 + 0.001 * torque**2)
+        reward[row, 0] = -(_wrap(angle) ** 2 + 0.1 * spin**2 + 0.001 * torque**2)
         spin = _clip(spin + (15 * sin(angle) + 3 * torque) * seconds, -8.0, 8.0)
         angle += spin * seconds
         state[row, 0], state[row, 1] = angle, spin
@@ -115,8 +115,8 @@ def advance_acrobot(
             state[row, 2 + link] = _clip(state[row, 2 + link] + change[2 + link], -fastest, fastest)
             observation[row, 2 * link], observation[row, 2 * link + 1] = cos(angle), sin(angle)
             observation[row, 4 + link] = state[row, 2 + link]
-        terminated[row] = -cos(state[row, 0]) - cos(state[row, 0] + state[row, 1]) > 1
-        reward[row] = 0 if terminated[row] else -1
+        terminated[row, 0] = -cos(state[row, 0]) - cos(state[row, 0] + state[row, 1]) > 1
+        reward[row, 0] = 0 if terminated[row, 0] else -1
     return True
 
 
@@ -139,8 +139,8 @@ def advance_mountain_car(
     if not _all_between(action, 0, 2):
         return False
     for row in range(len(state)):
-        terminated[row] = _drive(state, observation, row, 0.001 * (action[row] - 1), 0.5)
-        reward[row] = -1
+        terminated[row, 0] = _drive(state, observation, row, 0.001 * (action[row] - 1), 0.5)
+        reward[row, 0] = -1
     return True
 
 
@@ -152,7 +152,7 @@ def advance_mountain_car_continuous(
     if not _all_between(action, -np.inf, np.inf):
         return False
     for row in range(len(state)):
-        terminated[row] = _drive(state, observation, row, 0.0015 * _clip(action[row, 0], -1.0, 1.0), 0.45)
+        terminated[row, 0] = _drive(state, observation, row, 0.0015 * _clip(action[row, 0], -1.0, 1.0), 0.45)
         state[row, 0], state[row, 1] = observation[row, 0], observation[row, 1]
-        reward[row] = 100.0 * terminated[row] - 0.1 * action[row, 0] ** 2
+        reward[row, 0] = 100.0 * terminated[row, 0] - 0.1 * action[row, 0] ** 2
     return True
