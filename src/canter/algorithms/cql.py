@@ -91,7 +91,9 @@ class CQL(Offline, SoftActorCritic):
             self.add_optimizer("alpha_prime", [self.loss.log_alpha_prime], self.settings.lr)
 
     def start_from(self, state: dict[str, Any]) -> None:
-        (super(SoftActorCritic, self) if self._discrete else super()).start_from(state)
+        if self._discrete:  # There is no α to fix.
+            return Offline.start_from(self, state)
+        super().start_from(state)
 
     def update(self, batch: Record) -> dict[str, float]:
         # A flag, since a compiled update that read the count would be compiled again at each.

@@ -4,6 +4,7 @@ import dataclasses
 import os
 import warnings
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -76,7 +77,7 @@ def summary(series: Sequence[np.ndarray]) -> tuple[np.ndarray, ...]:
     grid = grid[grid >= start]
     if len(grid) > _POINTS:
         grid = np.union1d(np.linspace(start, grid[-1], _POINTS), spans[spans >= start])
-    table = np.stack([np.interp(grid, *_thinned(points), np.nan, np.nan) for points in series], 1)
+    table = np.stack([np.interp(grid, x, y, np.nan, np.nan) for x, y in map(_thinned, series)], 1)
     reached = ~np.isnan(table)
     grid, table, reached = (array[reached.any(1)] for array in (grid, table, reached))
     lines = np.empty((3, len(grid)))
@@ -99,7 +100,7 @@ def _thinned(points: np.ndarray) -> np.ndarray:
 
 def _folders(paths: Sequence[str | os.PathLike[str]]) -> list[RunFolder]:
     """Each path is a run, a folder of seeds, or a folder of either."""
-    found = {}
+    found: dict[Path, RunFolder] = {}
     for top in map(RunFolder, paths):
         inside = sorted(top.path.iterdir()) if top.path.is_dir() else []
         runs = top.runs() or [run for path in inside for run in RunFolder(path).runs()]

@@ -54,10 +54,10 @@ def export(
     """
     path = checked_output(file, (".onnx", ".pt2"))
     as_onnx = path.suffix.lower() == ".onnx"
-    for module in ("onnx", "onnxscript") if as_onnx else ():
-        import_extra(module, "onnx")
+    for needed in ("onnx", "onnxscript") if as_onnx else ():
+        import_extra(needed, "onnx")
     if best or not isinstance(run, Agent):
-        run = load(getattr(run, "run", run), best=best, network=network)
+        run = load(run.run if isinstance(run, Agent) else run, best=best, network=network)
     inputs, outputs = _ports(run.policy)
     module = _with_names(run.policy, inputs, outputs)
     example = tuple(torch.zeros(_EXAMPLE_ROWS, *port.shape, dtype=_dtype(port)) for port in inputs)
