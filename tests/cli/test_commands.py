@@ -38,7 +38,7 @@ def test_train_then_eval_then_resume(canter, tmp_path):
 
 
 def test_seeds_give_one_object(canter):
-    summary = json.loads(canter(f"train a2c CartPole-v1 {TINY} --seeds 0 1 --out both --json")[1])
+    summary = json.loads(canter(f"train a2c CartPole-v1 {TINY} --seeds 0,1 --out both --json")[1])
     assert (summary["run"], summary["frames"], len(summary["runs"])) == ("both", 512, 2)
 
 
@@ -94,6 +94,10 @@ MISTAKES = {
     "train ppo my_env.py:make": "without .py",
     "train ppo builtins:dict": "must return a Gymnasium env",
     "train ppo dm_control:cheetah": "DOMAIN/TASK",
+    "train ppo CartPole-v1 --recurrent --memory-size 1e6": "Lower --memory-size",
+    "train dqn CartPole-v1 --frames 1e12 --buffer-size 1e12": "Lower --buffer-size",
+    "train ppo CartPole-v1 --frames 100.000": "without a point",
+    "train ppo CartPole-v1 --network torch.nn:LSTM": "called with no argument, raised TypeError",
     "eval missing": "does not exist",
     "eval .": "has no config.toml",
     "resume missing": "does not exist",
@@ -122,6 +126,53 @@ def test_a_mistake_exits_with_2_and_leaves_nothing(canter, tmp_path, line, messa
 )
 def test_a_faulty_env_is_named_with_its_key_and_frame(canter, fault, message):
     status, _, errors = canter(f"train ppo tests.toy_tasks:Faulty --num-envs 1 --env-args fault={fault}")
+    assert status == 2
+    assert message in errors
+
+
+CRASHING = """
+from tests.toy_tasks import Match
+
+class Env(Match):
+    def step(self, action):
+        return {}["speed"]
+"""
+
+
+@pytest.mark.parametrize("command", ["train ppo", "train dqn", "check"])
+def test_an_error_in_the_users_env_is_named_with_its_line(canter, tmp_path, command):
+    (tmp_path / "crashing.py").write_text(CRASHING)
+    status, _, errors = canter(f"{command} crashing:Env")
+    assert status == 2
+    assert "KeyError: 'speed' (crashing.py, line 6)" in errors
+
+
+def test_a_fault_of_canters_keeps_its_traceback(canter, monkeypatch):
+    monkeypatch.setattr("canter.algorithms.ppo.PPO.update", None)
+    with pytest.raises(TypeError, match="not callable"):
+        canter(f"train ppo CartPole-v1 {TINY}")
+
+
+@pytest.mark.parametrize(
+    "flags", ["gym:CartPole-v1 --num-envs 2e5", "CartPole-v1 --num-envs 64 --workers 64"]
+)
+def test_more_envs_than_fit_in_memory_are_refused_before_any_is_made(canter, monkeypatch, flags):
+    monkeypatch.setattr("canter.runs.planning.memory_limit", lambda: 10**9)
+    monkeypatch.setattr("canter.runs.sources.EnvSource.make_task", None)
+    status, _, errors = canter(f"train a2c {flags} --rollout-steps 1")
+    assert status == 2
+    assert "Lower --num-envs or --workers" in errors
+
+
+@pytest.mark.parametrize(
+    ("name", "message"), [("config.toml", "not the whole config"), ("policy.safetensors", "is damaged")]
+)
+def test_a_truncated_file_of_a_run_is_named(canter, tmp_path, name, message):
+    canter(f"train ppo CartPole-v1 {TINY} --out run")
+    file = tmp_path / "run" / name
+    data = file.read_bytes()
+    file.write_bytes(data[: data.index(b"activation")] if name == "config.toml" else data[:-9])
+    status, _, errors = canter("eval run")
     assert status == 2
     assert message in errors
 

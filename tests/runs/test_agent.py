@@ -129,3 +129,24 @@ def test_raw_atari_screens_become_the_frames_that_ale_makes():
     for _ in range(20):
         assert np.abs(theirs.astype(int) - ours).max() <= 2
         theirs, ours = native.step(np.array([2]))[0][0], frames.stacked(raw.step(2)[0])
+
+
+def test_env_args_go_to_the_runs_own_env_under_either_name_and_to_no_other(train):
+    agent = train("ppo", "CartPole-v1", frames=1, env_args={"max_episode_steps": 3}, eval_episodes=1)
+    assert canter.evaluate(agent, env="gym:CartPole-v1", episodes=1)["return"] == 3
+    assert canter.evaluate(agent, env=lambda: gymnasium.make("CartPole-v1"), episodes=1)["return"] > 3
+
+
+def test_the_best_policy_of_an_agent_is_evaluated_in_the_callable_that_it_trained_on(train):
+    agent = train("ppo", Match, frames=1, num_envs=2, rollout_steps=8, eval_every=1)
+    assert canter.evaluate(agent, best=True, episodes=20)["return"] == agent.summary["return"]
+
+
+@pytest.mark.parametrize("rows", [[0, 1, 2], [True]])
+def test_reset_refuses_what_is_not_a_flag_for_each_env(train, rows):
+    agent = train(
+        "ppo", "CartPole-v1", frames=1, num_envs=1, rollout_steps=4, epochs=1, recurrent=True, eval_episodes=1
+    )
+    agent.act(np.zeros((3, 4), np.float32))
+    with pytest.raises(UsageError, match="one flag for each env"):
+        agent.reset(rows)

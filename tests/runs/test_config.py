@@ -51,6 +51,12 @@ def test_a_wrong_config_file_is_explained(tmp_path, text, message):
         read_config_file(tmp_path / "a.toml", "ppo")
 
 
+def test_an_empty_config_file_is_pointed_out(tmp_path):
+    (tmp_path / "a.toml").touch()
+    with pytest.warns(UserWarning, match="holds no settings"):
+        assert read_config_file(tmp_path / "a.toml", "ppo") == {}
+
+
 def test_a_flag_beats_the_file_which_beats_the_preset_which_beats_the_default(train, tmp_path):
     (tmp_path / "a.toml").write_text("frames = 64\nlr = 0.5\nnum_envs = 2\nrollout_steps = 32")
     options = {"config": tmp_path / "a.toml", "lr": 1e-4, "eval_episodes": 1}

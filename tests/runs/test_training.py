@@ -12,7 +12,7 @@ from canter.algorithms.ppo import PPO
 from canter.collectors.flat import EpisodesRestartedWarning
 from canter.core.errors import UsageError
 from canter.runs.folder import RunFolder
-from canter.runs.training import DivergedError
+from canter.runs.training import DivergedError, Training
 from tests.toy_tasks import Match
 
 SMALL = {
@@ -188,6 +188,57 @@ def test_init_from_takes_the_networks_and_the_normaliser(train):
     torch.testing.assert_close(second.policy.state_dict(), first.policy.state_dict(), atol=0.01, rtol=0.02)
     with pytest.raises(UsageError, match="do not fit"):
         train("ppo", "CartPole-v1", init_from=first.run, hidden=8)
+    with pytest.raises(UsageError, match="add --activation tanh"):
+        train("ppo", "CartPole-v1", init_from=first.run, activation="relu")
+
+
+def test_a_best_policy_from_after_the_last_checkpoint_is_not_replaced_by_a_worse_one(train, monkeypatch):
+    scores = iter([1.0, 1.0, 9.0])
+    monkeypatch.setattr(Training, "evaluate", lambda *_: next(scores, 5.0))
+    run = train("ppo", "CartPole-v1", **SMALL, eval_every=128, callback=stop_at_frame(384)).run
+    checkpoints(run)[-1].unlink()  # As if killed just before it was written.
+    best = (run / "best.safetensors").read_bytes()
+    resume(run, callback=stop_at_frame(512))
+    assert (run / "best.safetensors").read_bytes() == best
+    (run / "best.safetensors").unlink()
+    resume(run)
+    assert RunFolder(run).best_return() == 5
+
+
+def test_no_row_comes_twice_after_the_metrics_were_deleted(train):
+    run = train("ppo", "CartPole-v1", **SMALL, callback=stop_at_frame(256)).run
+    (run / "metrics.jsonl").unlink()
+    resume(run, callback=stop_at_frame(640))
+    checkpoints(run)[-1].unlink()
+    resume(run)
+    assert [row["frames"] for row in rows(run)] == list(range(384, 1281, 128))
+
+
+def test_an_interrupted_seed_names_the_command_that_finishes_all(train, tmp_path, capsys):
+    with pytest.raises(KeyboardInterrupt):
+        train(
+            "ppo",
+            "CartPole-v1",
+            **SMALL,
+            seeds=[0, 1],
+            out=tmp_path / "my runs",
+            progress=True,
+            callback=lambda row: signal.raise_signal(signal.SIGINT),
+        )
+    assert f"canter resume '{tmp_path / 'my runs'}'\n" in capsys.readouterr().err
+
+
+def test_a_callback_that_cannot_be_called_is_refused_first(train, tmp_path):
+    with pytest.raises(UsageError, match="one function"):
+        train("ppo", "CartPole-v1", callback=[print])
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_run_that_is_all_warm_up_says_so(train):
+    with pytest.warns(UserWarning, match="learn nothing"):
+        assert (
+            train("dqn", "CartPole-v1", frames=8, warmup_frames=1000, eval_episodes=1).summary["updates"] == 0
+        )
 
 
 def test_seeds_get_a_folder_each_and_resume_together(train, tmp_path):

@@ -18,6 +18,7 @@ def run_train(algorithm: str, env: str, settings: dict[str, list[str]], as_json:
     kind = algorithm_class(algorithm).Settings
     options = options_of(kind)
     values = dict(_flag_value(name, words, options) for name, words in settings.items())
+    places["seeds"] = places["seeds"] and " ".join(places["seeds"])
     from canter.runs import train
 
     _print_trained(train(algorithm, env, **places, **read_options(kind, values, algorithm)), as_json)

@@ -17,13 +17,27 @@ def main(arguments: Sequence[str] | None = None) -> int:
             warnings.showwarning = _show_warning
             options = vars(parse(sys.argv[1:] if arguments is None else arguments))
             getattr(commands, f"run_{options.pop('command')}")(**options)
-    except (UsageError, OSError) as error:
-        print(f"canter: {error}", file=sys.stderr)
+    except Exception as error:
+        if (mistake := _as_mistake(error)) is None:
+            raise
+        print(f"canter: {mistake}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         print("canter: interrupted.", file=sys.stderr)
         return 130
     return 0
+
+
+def _as_mistake(error: Exception) -> str | None:
+    """What to tell the user; None for a fault of canter's, whose traceback is wanted."""
+    if isinstance(error, UsageError):
+        return str(error)
+    from canter.core.pool.failures import WorkerError
+    from canter.runs.imports import came_from_users_env, describe_error
+
+    if came_from_users_env(error):
+        return f"The env raised {describe_error(error)}. Mend the env; a run keeps its last checkpoint."
+    return str(error) if isinstance(error, OSError | WorkerError) else None
 
 
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:

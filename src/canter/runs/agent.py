@@ -23,7 +23,7 @@ from canter.runs.evaluation import episode_returns
 from canter.runs.folder import RunFolder
 from canter.runs.imports import import_callable
 from canter.runs.recording import new_dataset_folder, recording
-from canter.runs.sources import EnvSource, env_source
+from canter.runs.sources import PYTHON_CALLABLE, EnvSource, env_source
 from canter.runs.streams import private_streams
 from canter.runs.video import checked_video, film, without_display
 
@@ -54,7 +54,13 @@ class Agent:
                 AtariFrames(self.policy.interface.observation_space) if self.policy.interface.atari else None
             )
             return
-        ended = np.asarray(rows, bool)
+        ended = np.atleast_1d(np.asarray(rows, bool))
+        if not np.isin(rows, (0, 1)).all() or (
+            self._memory is not None and ended.shape != self._memory.shape[:1]
+        ):
+            raise UsageError(
+                f"reset() takes one flag for each env, such as terminated | truncated: got {rows}."
+            )
         if self._memory is not None:
             self._memory[torch.from_numpy(ended)] = 0
         if self._frames:
@@ -143,7 +149,9 @@ class Agent:
         """The agent's own env, or another one. The run's `env_args` apply to its own alone."""
         if env is None and self._source:
             return self._source
-        settings, own = self.config.settings, env is None or env == self.config.env or callable(env)
+        name = self.config.env if env is None else env if isinstance(env, str) else PYTHON_CALLABLE
+        own = name.removeprefix("gym:") == self.config.env.removeprefix("gym:")
+        settings = self.config.settings
         return env_source(env or self.config.env, settings.env_args if own else {}, settings.action_mask)
 
 
@@ -198,10 +206,10 @@ def evaluate(
     agent = (
         run
         if isinstance(run, Agent) and not best
-        else load(getattr(run, "run", run), best=best, network=network)
+        else load(run.run if isinstance(run, Agent) else run, best=best, network=network)
     )
     with without_display() if video_file else contextlib.nullcontext():
-        source = agent.env_source(env).real_env()
+        source = (run if isinstance(run, Agent) else agent).env_source(env).real_env()
         if video_file:
             film(agent.policy, source, video_file, seed)
     if record is None:

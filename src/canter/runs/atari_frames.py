@@ -16,7 +16,7 @@ class AtariFrames:
 
     def stacked(self, observation: Any) -> Any:
         """The stack that ends in this RGB screen or batch of them. Anything else is handed back as it is."""
-        shape = getattr(observation, "shape", ())
+        shape: tuple[int, ...] = getattr(observation, "shape", ())
         if len(shape) not in (3, 4) or shape[-2:] != (160, 3) or len(self._shape) != 3:
             return observation
         grey = np.asarray(observation).reshape(-1, *shape[-3:]) @ _LUMINANCE

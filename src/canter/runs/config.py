@@ -5,6 +5,7 @@ import dataclasses
 import importlib.metadata
 import platform
 import tomllib
+import warnings
 from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
@@ -49,8 +50,8 @@ class RunConfig:
     @classmethod
     def from_file(cls, path: Path) -> "RunConfig":
         values = _read_toml(path)
-        if missing := [key for key in ("format", "algorithm", "env") if key not in values]:
-            raise UsageError(f"{path} is not the config of a run: it has no {missing[0]!r}.")
+        if missing := [key for key in _DESCRIPTION_KEYS if key not in values]:  # `versions` comes last.
+            raise UsageError(f"{path} is not the whole config of a run: it has no {missing[0]!r}.")
         settings = algorithm_class(values["algorithm"]).Settings(
             **_settings_in(values, values["algorithm"], path)
         )
@@ -60,6 +61,8 @@ class RunConfig:
 def read_config_file(path: Path, algorithm: str) -> dict[str, Any]:
     """The settings in a user's file, or in a run's `config.toml`."""
     values = _read_toml(path)
+    if not values:
+        warnings.warn(f"{path} holds no settings.", stacklevel=2)
     if values.get("algorithm", algorithm) != algorithm:
         raise UsageError(
             f"{path} is for {values['algorithm']}, not for {algorithm}. Remove its `algorithm` to use it anyway."

@@ -5,6 +5,7 @@ import itertools
 import json
 import os
 import re
+import shlex
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -50,10 +51,15 @@ class RunFolder:
         seeds = sorted(self.path.glob("seed-*/config.toml"), key=lambda path: (len(str(path)), path))
         return [RunFolder(config.parent) for config in seeds]
 
+    def resume_command(self) -> str:
+        """The command that finishes this run, and the seeds beside it."""
+        is_seed = self.path.match("seed-*") and len(RunFolder(self.path.parent).runs()) > 1
+        return f"canter resume {shlex.quote(str(self.path.parent if is_seed else self.path))}"
+
     def refuse_if_used(self) -> None:
         if self.runs():
             raise UsageError(
-                f"{self.path} already holds a run. Go on with `canter resume {self.path}`, or choose another --out."
+                f"{self.path} already holds a run. Go on with `{self.resume_command()}`, or choose another --out."
             )
         if self.path.exists() and not self.path.is_dir():
             raise UsageError(f"--out {self.path} is a file. Name a folder.")
@@ -113,11 +119,12 @@ class RunFolder:
         with self._metrics.open("ab") as file:
             file.write(json.dumps(row).encode() + b"\n")
 
-    def keep_metrics(self, rows: int) -> None:
-        """Drop what was logged after the first `rows` rows."""
-        size = sum(map(len, self._metric_lines()[:rows]))
+    def keep_metrics(self, rows: int) -> int:
+        """Drop what was logged after the first `rows` rows, and say how many are left."""
+        kept = self._metric_lines()[:rows]
         with self._metrics.open("ab") as file:
-            file.truncate(size)
+            file.truncate(sum(map(len, kept)))
+        return len(kept)
 
     def _metric_lines(self) -> list[bytes]:
         lines = self._metrics.read_bytes().splitlines(keepends=True) if self._metrics.exists() else []
@@ -162,7 +169,9 @@ class RunFolder:
     def policy_file(self, best: bool) -> Path:
         return self.path / ("best.safetensors" if best else "policy.safetensors")
 
-    def save_policy(self, policy: Policy, frames: int, best: bool = False) -> None:
+    def save_policy(self, policy: Policy, frames: int, best_return: float | None = None) -> None:
+        """Write the last policy or, with the return that it got, the best one."""
+        best = best_return is not None
         tensors = {
             name: tensor.cpu().clone(memory_format=torch.contiguous_format)
             for name, tensor in policy.state_dict().items()
@@ -170,11 +179,23 @@ class RunFolder:
         # One entry, because safetensors writes several in a changing order.
         description = json.dumps(
             {"format": FORMAT, "frames": frames, "interface": policy.interface.to_json()}
+            | ({"return": best_return} if best else {})
         )
         with atomic_write(self.policy_file(best)) as file:
             file.write(safetensors.torch.save(tensors, {"canter": description}))
 
     def read_policy(self, best: bool) -> tuple[Interface, dict[str, torch.Tensor]]:
+        description, tensors = self._read_policy_file(best)
+        return Interface.from_json(description["interface"]), tensors
+
+    def best_return(self) -> float | None:
+        """The return of the best policy, which may be newer than the last checkpoint. None if it is lost."""
+        try:
+            return self._read_policy_file(best=True)[0].get("return")
+        except UsageError:
+            return None
+
+    def _read_policy_file(self, best: bool) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
         path = self.policy_file(best)
         if not path.is_file():
             remedy = (
@@ -186,11 +207,10 @@ class RunFolder:
                 description = json.loads(file.metadata()["canter"])
                 tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
         except (safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
-            raise UsageError(
-                f"{path} is damaged ({error}). `canter resume {self.path}` writes the last policy again."
-            ) from None
+            remedy = "Leave out --best." if best else f"`canter resume {self.path}` writes it again."
+            raise UsageError(f"{path} is damaged ({error}). {remedy}") from None
         if description["format"] > FORMAT:
             raise UsageError(
                 f"{path} has format {description['format']}, and this canter reads up to {FORMAT}. Upgrade canter."
             )
-        return Interface.from_json(description["interface"]), tensors
+        return description, tensors

@@ -9,7 +9,10 @@ import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import gymnasium
+
 from canter.core.errors import UsageError, suggest
+from canter.envs import EnvBase
 
 
 def is_import_path(name: str) -> bool:
@@ -53,10 +56,21 @@ def users_code(action: str) -> Iterator[None]:
     except UsageError:
         raise
     except Exception as error:
-        frame = traceback.extract_tb(error.__traceback__)[-1]
-        place = (
-            ""
-            if isinstance(error, SyntaxError)
-            else f" ({os.path.basename(frame.filename)}, line {frame.lineno})"
-        )
-        raise UsageError(f"{action} raised {type(error).__name__}: {error}{place}") from error
+        raise UsageError(f"{action} raised {describe_error(error)}") from error
+
+
+def describe_error(error: Exception) -> str:
+    """Its class, its message and the line that raised it."""
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    place = f" ({os.path.basename(frame.filename)}, line {frame.lineno})"
+    return f"{type(error).__name__}: {error}{'' if isinstance(error, SyntaxError) else place}"
+
+
+def came_from_users_env(error: Exception) -> bool:
+    """Whether the last thing that canter called before `error` was a method of an env that is not its own."""
+    called = None
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        is_ours = frame.f_globals.get("__name__", "").startswith("canter.")
+        called = None if is_ours else called or frame
+    owner = called and called.f_locals.get("self")
+    return isinstance(owner, gymnasium.Env | gymnasium.vector.VectorEnv | EnvBase)

@@ -49,13 +49,14 @@ def train(
         settings: those that `canter list ALGORITHM` shows, with underscores.
     """
     kind = algorithm_class(algorithm)
+    _check_callback(callback)
     if network is not None:
         if not (isinstance(network, str) or callable(network)):
             raise UsageError(
                 f"network= takes a module, a callable or a module:callable name, not {network!r}."
             )
         settings["network"] = network if isinstance(network, str) else PYTHON_OBJECT
-    given = read_config_file(Path(config), algorithm) if config else {}
+    given = read_config_file(Path(config).expanduser(), algorithm) if config else {}
     given |= read_options(kind.Settings, settings, algorithm)
     seed_list = None if seeds is None else _checked_seeds(kind, seeds, settings)
     if out is not None:
@@ -100,6 +101,7 @@ def resume(
         frames: a new total. Schedules then stretch over it.
         env: the callable that `train` was given, if it was given one. Likewise `network`.
     """
+    _check_callback(callback)
     folder = RunFolder(run)
     if (runs := folder.runs()) and runs[0] is not folder:
         return [
@@ -143,7 +145,7 @@ def _built(config: RunConfig, source: EnvSource, network: Any, fresh: bool) -> I
     start = None
     if fresh and settings.init_from:
         origin = RunFolder(settings.init_from)
-        origin.read_config()
+        activation = origin.read_config().settings.activation
         if (start := origin.load_checkpoint()) is None:
             raise UsageError(f"--init-from {origin.path} has no checkpoint yet.")
     blas_threads = algorithm_class(config.algorithm).blas_threads(settings, source.interface)
@@ -157,7 +159,14 @@ def _built(config: RunConfig, source: EnvSource, network: Any, fresh: bool) -> I
         algorithm = algorithm_class(config.algorithm)(settings, task, torso)
         if start:
             algorithm.start_from(start.pop("algorithm"))
+            if activation != settings.activation:  # The weights fit, but would compute something else.
+                raise UsageError(f"The saved networks do not fit: add --activation {activation}.")
         yield algorithm
+
+
+def _check_callback(callback: Any) -> None:
+    if not (callback is None or callable(callback)):
+        raise UsageError(f"callback= takes one function, which gets each row of metrics, not {callback!r}.")
 
 
 def _checked_seeds(kind: type[Algorithm], seeds: Any, settings: dict[str, Any]) -> tuple[int, ...]:

@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import shutil
 import sys
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -39,9 +40,15 @@ def plan_run(algorithm: str, source: EnvSource, given: Mapping[str, Any]) -> tup
 
     weights = sum(a * b for a, b in itertools.pairwise(_layer_sizes(settings, interface)))
     _require_memory(4 * _COPIES_OF_WEIGHTS * weights, "--hidden")
+    if getattr(settings, "recurrent", False):  # A square matrix for each of three gates.
+        _require_memory(4 * _COPIES_OF_WEIGHTS * 3 * settings.memory_size**2, "--memory-size")
     _require_memory(*kind.memory_needed(settings, interface))
-    if settings.tensorboard:
-        import_extra("tensorboard", "tensorboard")
+    _require_memory(source.least_memory(settings), "--num-envs or --workers")
+    _require_extras(settings)
+    if getattr(settings, "warmup_frames", 0) >= (settings.frames or 1):
+        warnings.warn(
+            "--warmup-frames is no less than --frames, so this run will learn nothing.", stacklevel=3
+        )
     config = RunConfig(algorithm, source.name, settings)
     config.to_toml()  # Refuses what it could not store.
     notes = [source.note(settings), preset and f"Using the preset for {source.preset_name}.", reason]
@@ -50,11 +57,17 @@ def plan_run(algorithm: str, source: EnvSource, given: Mapping[str, Any]) -> tup
 
 def fit_to_this_machine(config: RunConfig) -> tuple[RunConfig, list[str]]:
     """A stored run's config, on the CPU if its device is not here."""
+    _require_extras(config.settings)
     if _is_available(torch.device(config.settings.device)):
         return config, []
     return config.changed(device="cpu"), [
         f"There is no {config.settings.device} here: going on with the CPU."
     ]
+
+
+def _require_extras(settings: Any) -> None:
+    if settings.tensorboard:
+        import_extra("tensorboard", "tensorboard")
 
 
 def _require_memory(size: int, flags: str) -> None:

@@ -20,6 +20,9 @@ from canter.runs.adoption import adopt
 from canter.runs.imports import import_callable, is_import_path, users_code
 
 PYTHON_CALLABLE = "<callable>"  # The name of an env that a run cannot make again by itself.
+_LEAST_BYTES_PER_ENV = 10_000  # Of one that is a Python object of its own.
+_LEAST_BYTES_PER_EMULATOR = 300_000
+_LEAST_BYTES_PER_WORKER = 30_000_000
 
 
 class EnvSource:
@@ -36,7 +39,8 @@ class EnvSource:
         self.name, self.env_args, self._maker = name, dict(env_args), maker
         self._make = functools.partial(_make_one, name, maker, dict(env_args), use_mask)
         self._sizes_itself = _takes(maker, "num_envs") and "num_envs" not in env_args
-        env, self.interface = self._make(**{"num_envs": 1} if self._sizes_itself else {})
+        self._one: dict[str, Any] = {"num_envs": 1} if self._sizes_itself else {}
+        env, self.interface = self._make(**self._one)
         self.rows_per_env = env.num_rows
         self.has_time_limit = bool(getattr(getattr(env, "spec", None), "max_episode_steps", None))
         env.close()
@@ -61,11 +65,20 @@ class EnvSource:
 
     def make_raw(self, **env_args: Any) -> Any:
         """One env just as the maker gives it."""
-        return self._maker(**self.env_args | env_args, **{"num_envs": 1} if self._sizes_itself else {})
+        return self._maker(**self.env_args | env_args, **self._one)
 
     def note(self, settings: Settings) -> str | None:
         """What a user should know of the env that `make_task` trains on."""
         return None
+
+    def least_memory(self, settings: Settings) -> int:
+        """The bytes that the envs of `make_task` take at the very least."""
+        objects = 0 if self._is_one_object(settings) else settings.num_envs // self.rows_per_env
+        processes = min(settings.workers, settings.num_envs)
+        return objects * _LEAST_BYTES_PER_ENV + processes * _LEAST_BYTES_PER_WORKER
+
+    def _is_one_object(self, settings: Settings) -> bool:
+        return self.offline or self._sizes_itself
 
     def make_task(self, settings: Settings) -> Any:
         return Task(self.make_training_batch(settings), self.interface, settings)
@@ -95,6 +108,9 @@ class _TwinSource(EnvSource):
             return None
         return f"{self.name} is served by canter's batched twin; gym:{self.name} trains on Gymnasium's own."
 
+    def _is_one_object(self, settings: Settings) -> bool:
+        return not settings.workers
+
     def make_training_batch(self, settings: Settings) -> EnvBase:
         return (
             super().make_training_batch(settings) if settings.workers else TWINS[self.name](settings.num_envs)
@@ -109,9 +125,12 @@ class _AtariSource(EnvSource):
 
         self.name, self.rows_per_env, self.has_time_limit = name, 1, True
         self.env_args = dict(env_args)
-        self._make_atari = functools.partial(make_atari, self.preset_name, **env_args)
+        self._make_atari: Callable[..., Any] = functools.partial(make_atari, self.preset_name, **env_args)
         with users_code(f"Making {name}"), self.make_batch(1) as env:
             self.interface = Interface(env.single_observation_space, env.single_action_space, atari=True)
+
+    def least_memory(self, settings: Settings) -> int:
+        return settings.num_envs * _LEAST_BYTES_PER_EMULATOR
 
     def make_training_batch(self, settings: Settings) -> EnvBase:
         threads = {"num_threads": settings.workers} if settings.workers else {}

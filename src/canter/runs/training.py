@@ -71,7 +71,7 @@ class Training:
         """Train until the frames are spent, the target is reached or the callback says stop."""
         algorithm, position = self.algorithm, self.position
         with deferred_interrupts() as interrupted, self._reporter, self._tensorboard():
-            self._folder.keep_metrics(position.rows)
+            position.rows = self._folder.keep_metrics(position.rows)
             self._save()
             stop, now = position.reached_target, time.perf_counter()
             while not (stop or interrupted.is_set() or algorithm.frames >= algorithm.total_frames):
@@ -98,7 +98,7 @@ class Training:
             if interrupted.is_set():
                 self._reporter.note(
                     f"Saved at {self._reporter.unit} {algorithm.frames:,}. "
-                    f"Go on with: canter resume {self._folder.path}"
+                    f"Go on with: {self._folder.resume_command()}"
                 )
                 raise KeyboardInterrupt
 
@@ -115,6 +115,7 @@ class Training:
     def restore(self, checkpoint: dict[str, Any]) -> None:
         self.algorithm.load_state_dict(checkpoint["algorithm"])
         self.position = _Position(**checkpoint["position"])
+        self.position.best_score = self._folder.best_return()
         load_streams(checkpoint["streams"])
 
     def _passed(self, every: int | None, before: int) -> bool:
@@ -135,7 +136,7 @@ class Training:
             row["eval_return"] = score = self.evaluate(policy)
             if position.best_score is None or score > position.best_score:
                 position.best_score = score
-                self._folder.save_policy(policy, algorithm.frames, best=True)
+                self._folder.save_policy(policy, algorithm.frames, best_return=score)
             position.reached_target = self._settings.stop_at is not None and score >= self._settings.stop_at
         position.score = row.get("return", row.get("eval_return", position.score))
         self._folder.append_metrics(row)

@@ -119,7 +119,11 @@ def _users_module(
         raise UsageError(
             f"--network is called with no argument or with {arguments}, but it needs {len(required)}."
         )
-    module = network(*arguments[: len(required)])
+    try:
+        module = network(*arguments[: len(required)])
+    except Exception as error:
+        given = arguments[: len(required)] or "no argument"
+        raise UsageError(f"--network, called with {given}, raised {type(error).__name__}: {error}") from error
     if not isinstance(module, nn.Module):
         raise UsageError(f"--network must make a torch.nn.Module, but it returned a {type(module).__name__}.")
     return module

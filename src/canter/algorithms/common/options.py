@@ -6,6 +6,7 @@ import math
 import numbers
 import operator
 import os
+import re
 import types
 import typing
 from collections.abc import Mapping
@@ -69,6 +70,8 @@ class Option(NamedTuple):
     def _read_number(self, given: Any, kind: type) -> Any:
         value = given
         if isinstance(given, str):
+            if kind is int and re.fullmatch(r"\d{1,3}\.\d{3}", given.strip()):  # 100.000 may mean 100000.
+                raise self._refusal("a whole number without a point, such as 1000 or 1e6", given)
             try:
                 value = int(given) if given.strip().lstrip("+-").isdigit() else float(given)
             except ValueError:
