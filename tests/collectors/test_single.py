@@ -4,6 +4,7 @@ import warnings
 import numpy as np
 import pytest
 import torch
+import torchrl.modules
 from hypothesis import given
 from hypothesis import strategies as st
 from tensordict import TensorDict
@@ -266,3 +267,36 @@ def test_leaving_the_block_closes_the_env_once():
 def test_bad_arguments_are_named(options, error, message):
     with pytest.raises(error, match=message):
         Collector(Counter().append_transform(StepCounter()), **{"frames_per_batch": 2} | options)
+
+
+@pytest.mark.parametrize("limit", [None, 100])
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda env: env.rollout(7),
+        lambda env: env.reset(),
+        lambda env: env.set_seed(0),
+        lambda env: take(Collector(env, frames_per_batch=7)),
+    ],
+    ids=["rollout", "reset", "seed", "collector"],
+)
+def test_using_the_env_between_batches_makes_no_false_transition(use, limit):
+    env = GymWrapper(GymCounter(50))
+    collector = Collector(env, frames_per_batch=2, max_frames_per_traj=limit)
+    take(collector)
+    use(env)
+    with pytest.warns(EpisodesRestartedWarning, match="used elsewhere"):
+        batch = take(collector)
+    assert values(batch, "observation") == [1, 2]
+    assert values(batch, ("next", "observation")) == [2, 3]
+    assert batch[IDS].tolist() == [1, 1]
+    assert values(take(collector), "observation") == [3, 4]
+
+
+def test_warm_up_batches_have_the_keys_of_a_policy_with_state_but_no_primer_of_ours():
+    memory = torchrl.modules.LSTMModule(input_size=3, hidden_size=1, in_key="observation", out_key="action")
+    collector = Collector(pendulum, memory, frames_per_batch=3, total_frames=6, init_random_frames=3)
+    warm_up, later = collector
+    assert set(warm_up.keys(True, True)) == set(later.keys(True, True))
+    assert not warm_up["next", "recurrent_state_h"].any()
+    assert later["next", "recurrent_state_h"].all()

@@ -250,3 +250,52 @@ def test_a_saved_env_goes_on_exactly(make):
         ]
         assert_same(*rest)
         last = rest[0][..., -1]["next"]
+
+
+def test_unbatched_specs_are_those_of_one_env():
+    single = GymEnv("Pendulum-v1")
+    batch = SerialEnv(2, lambda: SerialEnv(3, lambda: GymEnv("Pendulum-v1")))
+    for env in (single, batch, TransformedEnv(batch)):
+        assert env.action_spec_unbatched == single.action_spec
+        assert env.observation_spec_unbatched == single.observation_spec
+        assert env.reward_spec_unbatched == single.reward_spec
+    batch.action_spec_unbatched = Categorical(4)
+    assert batch.action_spec == Categorical(4, (2, 3))
+
+
+def test_the_batch_size_may_be_assigned_after_init():
+    class Late(EnvBase):
+        def __init__(self):
+            super().__init__()
+            self.batch_size = [3]
+            self.observation_spec = Unbounded((3, 1))
+            self.action_spec = Unbounded((3, 1))
+
+        def _reset(self, tensordict):
+            return self.observation_spec.zero()
+
+        def _step(self, tensordict):
+            return self.observation_spec.zero().update({"reward": torch.ones(3), "done": torch.zeros(3)})
+
+    data = Late().rollout(2)
+    assert data["next", "reward"].shape == data["next", "done"].shape == (3, 2, 1)
+
+
+@pytest.mark.parametrize("method", ["reset", "step", "rand_step"])
+def test_data_with_more_batch_dimensions_than_the_env_is_refused(method):
+    env = Counter(5)
+    with pytest.raises(UsageError, match=r"batch size \[\], not \[10\]"):
+        getattr(env, method)(env.rand_action(env.reset()).expand(10))
+
+
+def test_a_transform_of_torchrls_is_refused():
+    with pytest.raises(TypeError, match=r"canter\.envs"):
+        Counter(5).append_transform(torchrl.envs.UnsqueezeTransform(dim=-1, in_keys=["observation"]))
+
+
+@pytest.mark.parametrize(
+    ("base", "method"), [(EnvBase, "step"), (EnvBase, "reset"), (GymEnv, "_step"), (GymWrapper, "_reset")]
+)
+def test_an_override_that_rollouts_would_skip_is_refused(base, method):
+    with pytest.raises(TypeError, match="never"):
+        type("Mine", (base,), {method: lambda self, tensordict: tensordict})

@@ -13,7 +13,7 @@ from canter.envs.rollout import Allocate, run_steps
 
 
 class EpisodesRestartedWarning(UserWarning):
-    """A saved state was loaded, but its running episodes could not be restored."""
+    """The running episodes could not go on, so new ones begin."""
 
 
 def warn_of_restart() -> None:

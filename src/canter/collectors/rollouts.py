@@ -14,7 +14,7 @@ from canter.collectors.weights import weights_of
 from canter.core import arrays
 from canter.core.errors import UsageError
 from canter.core.policy import as_flat_policy
-from canter.core.record import FlatPolicy, Record, as_keys
+from canter.core.record import FlatPolicy, Record, as_keys, next_key
 from canter.core.seeding import derive_seed
 from canter.envs.base import EnvBase
 from canter.envs.batched import EnvCreator, MakeEnv
@@ -123,12 +123,13 @@ class Rollouts:
         def act(record: Record) -> Record:
             if self._idle_outputs is None:
                 given = {*self.env.observation_keys, *self.env.done_keys, *self.env.action_keys}
+                given |= {next_key(key) for key in given}
                 with self._streams.undone():
                     acted = {} if self.policy is None else self._flat_policy()(record)
                 self._idle_outputs = {
                     key: arrays.zeros(array.shape, array)
                     for key, array in acted.items()
-                    if key not in given and key not in record and key[0] != "next"
+                    if key not in given and key not in record
                 }
             return draw(record) | self._idle_outputs
 

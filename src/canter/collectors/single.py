@@ -1,10 +1,12 @@
 """The collector that runs in the caller's process."""
 
 import copy
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from canter.collectors.base import BaseCollector
+from canter.collectors.flat import EpisodesRestartedWarning
 from canter.collectors.rollouts import Rollouts
 from canter.collectors.weights import load_weights, modes_of, require_initialised, set_modes
 from canter.core.record import Record
@@ -33,9 +35,21 @@ class Collector(BaseCollector):
         if self._rollouts.policy is not self.policy:
             require_initialised(self.policy)
         self.env = self._rollouts.env
+        self._token = object()  # Stands for this collector in the env, which must not keep it alive.
         self._fit_batch(self._rollouts.form)
 
+    def _reclaim_env(self) -> None:
+        """If another has run the env, the step that we hold is no longer where the simulator is."""
+        if not self.env.hand_to(self._token) and self._rollouts.flat.state:
+            self._rollouts.flat.restart()
+            warnings.warn(
+                "The collector's env was used elsewhere, so new episodes begin. Evaluate on a second env.",
+                EpisodesRestartedWarning,
+                stacklevel=4,
+            )
+
     def _collect(self) -> tuple[Record, int]:
+        self._reclaim_env()
         rollouts = self._rollouts
         if self._given_weights and rollouts.policy is self.policy:
             rollouts.policy = copy.deepcopy(self.policy)
@@ -50,10 +64,12 @@ class Collector(BaseCollector):
         return self._rollouts.set_seed(seed, static_seed)
 
     def _save_sources(self) -> Any:
+        self._reclaim_env()
         return self._rollouts.state_dict()
 
     def _load_sources(self, state: Any) -> None:
         self._rollouts.load_state_dict(state)
+        self.env.hand_to(self._token)
 
     def _close(self, timeout: float | None) -> None:
         self.env.close()

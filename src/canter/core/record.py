@@ -68,8 +68,11 @@ def to_array(tensor: torch.Tensor) -> Array:
 
 
 def to_tensor(array: Array) -> torch.Tensor:
-    """A tensor on the memory of `array`."""
-    return torch.from_numpy(array) if isinstance(array, np.ndarray) else array
+    """A tensor on the memory of `array`; on a copy if it is a flipped view, which torch cannot express."""
+    try:
+        return torch.from_numpy(array) if isinstance(array, np.ndarray) else array
+    except ValueError:
+        return torch.from_numpy(array.copy())
 
 
 def flatten(data: TensorDictBase, batch_dims: int | None = None) -> Record:

@@ -30,6 +30,15 @@ class EnvBase(Specified):
     which are all that the rollout loop calls.
     """
 
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        for name in ("reset", "step"):
+            if name in vars(cls):
+                raise TypeError(
+                    f"Rollouts and collectors would never call {cls.__name__}.{name}: "
+                    f"define _{name} in an EnvBase subclass, or append a Transform."
+                )
+
     def __init__(self, *, device: Device = None, batch_size: Shape | None = None) -> None:
         super().__init__(device=device, batch_size=batch_size)
         # Where the arrays of flat records live; None means NumPy. A CPU simulator keeps None whatever its
@@ -37,6 +46,7 @@ class EnvBase(Specified):
         self.array_device = None if self.device is None or self.device.type == "cpu" else self.device
         self.action_masks: dict[Key, Key] = {}  # For each masked action, the key of its mask.
         self._action_rng: np.random.Generator | None = None
+        self._collector_token: object = None  # Whose episodes are running, if a collector's.
         self._base_attributes = {*vars(self), "_base_attributes"}
 
     def _reset(self, tensordict: TensorDictBase | None, **kwargs: Any) -> TensorDictBase:
@@ -76,6 +86,11 @@ class EnvBase(Specified):
                     cleared if key in FLAGS else arrays.where_rows(mask, array, state.get(key, array))
                 )
         state.update(fresh)
+
+    def hand_to(self, token: object) -> bool:
+        """Note who runs the episodes from now on (None is the user), and return whether they already did."""
+        before, self._collector_token = self._collector_token, token
+        return before is token
 
     def random_policy(self, specs: Mapping[Key, TensorSpec] | None = None) -> FlatPolicy:
         """A flat policy that draws legal actions, by default from the env's own specs."""
@@ -128,6 +143,11 @@ class EnvBase(Specified):
     def unpack(self, data: TensorDictBase) -> Record:
         """The flat record on the memory of `data`, which has the env's batch size."""
         if data.batch_size != self.batch_size:
+            if data.ndim > len(self.batch_size):
+                raise UsageError(
+                    f"This env takes data of batch size {list(self.batch_size)}, not {list(data.batch_size)}. "
+                    "Make the env with the batch size that you need."
+                )
             try:
                 data = TensorDict(dict(data.items(True, True)), batch_size=self.batch_size)
             except RuntimeError as error:
@@ -159,6 +179,7 @@ class EnvBase(Specified):
         )
         if not mask.any():
             return self.pack(given)
+        self.hand_to(None)
         fresh = self.reset_rows(mask, dict(given), **kwargs)
         if not mask.all():
             for key, array in fresh.items():
@@ -217,6 +238,7 @@ class EnvBase(Specified):
             raise UsageError(f"max_steps must be at least 1: got {max_steps}.")
         if tensordict is None and not auto_reset:
             raise UsageError("With auto_reset=False, pass the step to go on from as tensordict=.")
+        self.hand_to(None)
         env = with_policy_state(self, policy)
         state = {} if tensordict is None else env.unpack(tensordict.exclude("next", *env.reward_keys))
         if auto_reset:
@@ -232,6 +254,7 @@ class EnvBase(Specified):
     def set_seed(self, seed: int, static_seed: bool = False) -> int:
         """Seed the env and its random actions, and return a seed for the next env (`seed`, if `static_seed`)."""
         seed = checked_seed(seed)
+        self.hand_to(None)
         self._action_rng = np.random.default_rng(derive_seed(seed, "actions"))
         return self.seed_simulator(seed, static_seed)
 

@@ -41,6 +41,7 @@ def check_env_specs(
         raise UsageError(f"steps must be at least 1: got {steps}.")
     if seed is not None:
         env.set_seed(seed)
+    env.hand_to(None)
     policy, checker = env.random_policy(), _Checker(env, check_dtype)
     state = {} if tensordict is None else env.unpack(tensordict)
     moment = "At the first reset"

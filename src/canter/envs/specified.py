@@ -29,10 +29,27 @@ class _SpecGroup:
             raise RuntimeError("Call super().__init__() before setting an env's specs.")
         if not isinstance(spec, TensorSpec | Composite):
             raise TypeError(f"{self._kind}_spec must be a spec from canter.data, not {type(spec).__name__}.")
+        env._follow_batch_size()
         group = Composite(shape=env.batch_size, device=env.device, names=_names(spec, env.batch_size))
         group.update(spec if isinstance(spec, Composite) else {self._kind: spec})
         env._specs[self._kind] = _with_all_flags(group) if self._kind == "done" else group
         env._specs_changed()
+
+
+class _Unbatched:
+    """Reads the spec `name` as that of the batch's first env, and sets it for all of them."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __get__(self, env: Any, owner: type | None = None) -> Any:
+        if env is None:
+            return self
+        spec = getattr(env, self._name)
+        return spec[(0,) * len(env.batch_size)] if env.batch_size else spec
+
+    def __set__(self, env: Any, spec: TensorSpec | Composite) -> None:
+        setattr(env, self._name, spec.expand((*env.batch_size, *spec.shape)))
 
 
 class Specified:
@@ -43,6 +60,9 @@ class Specified:
     done_spec = full_done_spec = _SpecGroup("done")
     action_spec, full_action_spec = _SpecGroup("action", unwrap=True), _SpecGroup("action")
     reward_spec, full_reward_spec = _SpecGroup("reward", unwrap=True), _SpecGroup("reward")
+    observation_spec_unbatched = _Unbatched("observation_spec")
+    action_spec_unbatched = _Unbatched("action_spec")
+    reward_spec_unbatched = _Unbatched("reward_spec")
 
     def __init__(self, *, device: Device = None, batch_size: Shape | None = None) -> None:
         self.device = None if device is None else torch.device(device)
@@ -50,6 +70,13 @@ class Specified:
         self._specs = {kind: Composite(shape=self.batch_size, device=self.device) for kind in SPEC_KINDS}
         self.reward_spec = Unbounded((*self.batch_size, 1))
         self.done_spec = Composite(shape=self.batch_size)
+
+    def _follow_batch_size(self) -> None:
+        """A subclass may assign `batch_size` after `super().__init__()`, which has made the default specs."""
+        self.batch_size = as_shape(self.batch_size)
+        for kind, group in self._specs.items():
+            if group.shape != self.batch_size:
+                self._specs[kind] = group.expand(self.batch_size)
 
     def _specs_changed(self) -> None:
         self._action_keys: list[Key] = self.full_action_spec.keys(True, True)

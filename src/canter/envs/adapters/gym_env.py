@@ -35,6 +35,14 @@ class GymWrapper(EnvBase):
 
     _reward_dtype: Any = np.float32
 
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        for name in ("_reset", "_step", "_set_seed"):
+            if name in vars(cls):
+                raise TypeError(
+                    f"{cls.__name__}.{name} would never be called: use a Gymnasium wrapper or a Transform."
+                )
+
     def __init__(
         self,
         env: gymnasium.Env | VectorEnv,

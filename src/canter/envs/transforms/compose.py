@@ -67,4 +67,9 @@ def as_transform(transform: Callable[..., Any]) -> Transform:
         return transform
     if isinstance(transform, type) or not callable(transform):
         raise TypeError(f"Expected a Transform object or a function on TensorDicts, not {transform!r}.")
+    if hasattr(transform, "transform_observation_spec"):  # As a function it would lose its specs and inverse.
+        raise TypeError(
+            f"This {type(transform).__name__} is another library's transform. "
+            "Import it, or the Transform that it extends, from canter.envs."
+        )
     return _Function(transform)

@@ -33,6 +33,9 @@ class _View(EnvBase):
     def set_seed(self, seed: int, static_seed: bool = False) -> int:
         return self._inner.set_seed(seed, static_seed)
 
+    def hand_to(self, token: object) -> bool:
+        return self._inner.hand_to(token)
+
     def action_generator(self) -> np.random.Generator:
         return self._inner.action_generator()
 
