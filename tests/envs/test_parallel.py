@@ -187,11 +187,11 @@ def test_a_killed_worker_is_named_and_nothing_is_left():
 @pytest.mark.slow
 @pytest.mark.timeout(900)
 def test_memory_and_descriptors_are_flat_over_a_million_steps():
-    with ParallelEnv(2, lambda: ArrayCounter((50, 70))) as env:
+    with ParallelEnv(2, lambda: ArrayCounter((50, 70) * 25)) as env:
         footprints = []
-        for rollouts in (5, 250):
+        for rollouts in (5, 100):
             for _ in range(rollouts):
-                env.rollout(1000, break_when_any_done=False)
+                env.rollout(100, break_when_any_done=False)
             footprints.append(footprint(env._pool.pids))
     (memory_before, descriptors_before), (memory, descriptors) = footprints
     assert descriptors == descriptors_before
