@@ -17,7 +17,7 @@ def torch_dtype(dtype: Any) -> torch.dtype:
     return dtype if isinstance(dtype, torch.dtype) else torch.from_numpy(np.empty(0, dtype)).dtype
 
 
-def to_host(array: Array) -> np.ndarray:
+def to_host(array: Array) -> Array:
     return array if isinstance(array, (np.ndarray, np.generic)) else array.detach().cpu().numpy()
 
 

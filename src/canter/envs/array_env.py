@@ -40,7 +40,7 @@ class ArrayEnv(EnvBase):
         super().__init__(batch_size=(num_envs,))
         self.observation_spec = observation_spec.expand(num_envs, *observation_spec.shape)
         self.action_spec = action_spec.expand(num_envs, *action_spec.shape)
-        self._observation_layout = _layout(self.observation_spec)
+        self._observation_layout = _layout(self.full_observation_spec)
         self._action_layout = _layout(self.full_action_spec)
         self._one_action = None if isinstance(action_spec, Composite) else "action"
         self._truncated, self._done = np.zeros((2, num_envs, 1), bool)

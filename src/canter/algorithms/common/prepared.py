@@ -119,7 +119,7 @@ class Prepare(EpisodeTransform):
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
         self._frames[0] = state["frames"]
-        self._inner_step = snapshot.thaw_record(state["step"], self.parent and self.parent.array_device)
+        self._inner_step = snapshot.thaw_record(state["step"], self.parent.array_device if self.parent else None)
 
 
 @kernel

@@ -41,7 +41,7 @@ class _Twin(ArrayEnv):
         return self.state
 
     def reset_arrays(self, mask: np.ndarray) -> np.ndarray:
-        self.state[mask] = self.draw_starts(np.count_nonzero(mask))
+        self.state[mask] = self.draw_starts(int(np.count_nonzero(mask)))
         return self.observe()
 
     def step_arrays(self, action: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
