@@ -244,7 +244,7 @@ class EnvBase(Specified):
         if auto_reset:
             state |= env.reset_rows(np.ones(env.num_rows, bool), dict(state))
         outputs.add_missing_flags(env, state)
-        between = callback and (lambda record: callback(self, env.pack(record)))
+        between = None if callback is None else lambda record: callback(self, env.pack(record))
         flat_policy = as_flat_policy(policy, env)
         steps = run_steps(
             env, flat_policy, state, max_steps, stop_when_done=break_when_any_done, callback=between

@@ -21,7 +21,7 @@ class _SpecGroup:
         if env is None:
             return self
         group = env._specs[self._kind]
-        leaves = group.values(True, True) if self._unwrap else ()
+        leaves = group.values(True, True) if self._unwrap else []
         return leaves[0] if len(leaves) == 1 else group
 
     def __set__(self, env: Any, spec: TensorSpec | Composite) -> None:

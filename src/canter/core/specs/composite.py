@@ -29,7 +29,7 @@ class Composite:
     ) -> None:
         self.shape = as_shape(shape)
         self.device = None if device is None else torch.device(device)
-        self.names = [None] * self.ndim if names is None else list(names)
+        self.names: list[str | None] = [None] * self.ndim if names is None else list(names)
         if len(self.names) != self.ndim:
             raise ValueError(f"Give one name for each dimension of {list(self.shape)}: got {self.names}.")
         self._specs: dict[str, Any] = {}
