@@ -46,13 +46,10 @@ class Interface:
 
     @classmethod
     def from_json(cls, values: dict[str, Any]) -> "Interface":
-        mask_key = values["mask_key"]
-        built = {name: _build(values[name]) for name in ("observation_space", "action_space")}
-        return cls(
-            **values
-            | built
-            | {"mask_key": as_key(tuple(mask_key)) if isinstance(mask_key, list) else mask_key}
-        )
+        built: dict[str, Any] = {name: _build(values[name]) for name in ("observation_space", "action_space")}
+        if isinstance(values["mask_key"], list):
+            built["mask_key"] = as_key(tuple(values["mask_key"]))
+        return cls(**values | built)
 
 
 def _describe(space: Any) -> dict[str, Any]:
