@@ -32,6 +32,7 @@ class Race:
         for seed in range(_TURNS):
             for trainer, runs in results.items():
                 runs.append(self._train(trainer, seed, threads, 1.0))
+                print(f"{self.algorithm}, {trainer}: {runs[-1]['rate']:,.0f} frames/s", file=sys.stderr)
 
         print(f"\n| {self.algorithm} | frames/s | ratio | target | returns | whole process |")
         print("| --- | ---: | ---: | ---: | --- | ---: |")

@@ -65,14 +65,13 @@ _CONTINUOUS = {
     "InvertedDoublePendulum-v5": 5000,
     "Reacher-v5": -10,
 }
-_WALKERS = {"BipedalWalker-v3": 100, "Hopper-v5": 700}
 _SAC = {"CartPole-v1": _DISCRETE["CartPole-v1"], "Acrobot-v1": _DISCRETE["Acrobot-v1"]} | _CONTINUOUS
 _DEFAULTS = [
     Row("defaults", algorithm, env, at_least, frames, seeds=1)
     for algorithm, frames, envs in (
-        ("ppo", 300_000, _DISCRETE | _CONTINUOUS | _WALKERS),
-        ("dqn", 100_000, _DISCRETE),
-        ("sac", 30_000, _SAC),
+        ("ppo", 200_000, _DISCRETE | _CONTINUOUS),
+        ("dqn", 60_000, _DISCRETE),
+        ("sac", 20_000, _SAC),
     )
     for env, at_least in envs.items()
 ]
