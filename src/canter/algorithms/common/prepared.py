@@ -119,7 +119,9 @@ class Prepare(EpisodeTransform):
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
         self._frames[0] = state["frames"]
-        self._inner_step = snapshot.thaw_record(state["step"], self.parent.array_device if self.parent else None)
+        self._inner_step = snapshot.thaw_record(
+            state["step"], self.parent.array_device if self.parent else None
+        )
 
 
 @kernel
