@@ -70,7 +70,10 @@ def _baseline(row: Row, seed: int) -> float | None:
     if row.env.startswith("minari:"):
         from benchmarks import pendulum_dataset
 
-        return pendulum_dataset.behaviour_cloning_return(DATASET, seed)
+        known = FOLDER / f"cloning-{seed}.json"  # Both offline rows need it.
+        if not known.exists():
+            known.write_text(json.dumps(pendulum_dataset.behaviour_cloning_return(DATASET, seed)))
+        return json.loads(known.read_text())
     if row.table != "defaults":
         return None
     with gymnasium.make(row.env) as env:

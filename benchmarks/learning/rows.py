@@ -22,7 +22,10 @@ class Row:
     @property
     def settings(self) -> dict:
         """What is passed beside the seed. A run has one core, so it gets one thread."""
-        return {"threads": 1} | ({"preset": False, "frames": self.frames} if self.table == "defaults" else {})
+        if self.table == "defaults":
+            return {"threads": 1, "preset": False, "frames": self.frames}
+        # Only evaluations give an offline run a curve. They do not change what it learns.
+        return {"threads": 1} | ({"eval_every": 500, "eval_episodes": 10} if self.frames is None else {})
 
 
 _PRESETS = [

@@ -147,7 +147,7 @@ def _picture(env: Any, name: str) -> np.ndarray:
             ) from error
     if isinstance(frame, tuple | list) and frame and np.ndim(frame[0]) == 3:  # One for each env of a batch.
         frame = frame[0]
-    frame = arrays.to_host(frame) if hasattr(frame, "ndim") else np.empty(0)
+    frame = arrays.to_host(frame) if hasattr(frame, "ndim") else np.empty((0, 0, 0))
     frame = frame[0] if frame.ndim == 4 else frame
     if frame.ndim != 3 or frame.shape[2] not in (3, 4) or frame.dtype != np.uint8:
         raise UsageError(f"{name} cannot render, so there can be no --video. {_REMEDY}")
