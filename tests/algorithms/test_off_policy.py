@@ -251,3 +251,17 @@ def test_atari_keeps_each_frame_once():
         assert "loss" in run_to(algorithm, 400)[-1]
         frames = algorithm.replay.state_dict()["buffer"]["storage"]["frames"]["image_0"]
     assert sum(map(len, frames)) < 420
+
+
+@pytest.mark.parametrize(("name", "env"), [("dqn", "Acrobot-v1"), ("sac", "Pendulum-v1")])
+def test_warm_up_actions_are_held(name, env):
+    from canter.algorithms.registry import algorithm_class
+    from canter.runs.planning import plan_run
+    from canter.runs.sources import env_source
+
+    source = env_source(env, {})
+    settings = plan_run(name, source, {"num_envs": 4, "rollout_steps": 1, "warmup_hold": 5})[0].settings
+    algorithm = algorithm_class(name)(settings, source.make_task(settings), None)
+    holds = np.stack([algorithm.next_batch()["action"].copy() for _ in range(40)]).reshape(8, 5, 4)
+    assert (holds == holds[:, :1]).all()
+    assert len(np.unique(holds[:, 0], axis=0)) > 4

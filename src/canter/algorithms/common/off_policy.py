@@ -31,6 +31,9 @@ _ROUNDING = 1e-6  # So that 100 frames at 0.29 make 29 updates.
 class OffPolicySettings(ReplaySettings):
     frames: int = 100_000
     warmup_frames: int = setting(1000, "frames of random actions before the first update", at_least=0)
+    warmup_hold: int = setting(
+        1, "steps for which each of those random actions is kept, to get further from the start", at_least=1
+    )
     updates_per_frame: float = setting(
         1.0, "updates for each frame after the warm-up; may be a fraction", above=0, at_most=1000
     )
@@ -151,11 +154,15 @@ class OffPolicy(ReplayLearner):
 
     def _act_at_random(self, step: Record) -> Record:
         actions = self.task.interface.actions
-        shape = (self.task.rows, actions.size)
+        shape, rng = (self.task.rows, actions.size), self.rng
+        if (
+            hold := self.settings.warmup_hold
+        ) > 1:  # The same draws until the hold is over, and no state to save.
+            rng = np.random.default_rng([self.settings.seed, self.frames // (hold * self.task.rows)])
         if actions.discrete:
             values = np.zeros(shape, np.float32)
-            return {"action": epsilon_greedy(values, step.get("action_mask"), 1.0, self.rng)}
-        return {"action": self.rng.uniform(-1, 1, shape).astype(np.float32)}
+            return {"action": epsilon_greedy(values, step.get("action_mask"), 1.0, rng)}
+        return {"action": rng.uniform(-1, 1, shape).astype(np.float32)}
 
 
 def _steps_per_batch(settings: Any) -> int:
