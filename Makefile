@@ -23,7 +23,7 @@ lint: .venv/.has-dev
 bench: .venv/.has-bench
 	$(BIN)/python -m benchmarks $(GROUP)
 
-# `make learning ROW="dqn Acrobot-v1"` runs one row.
+# `make learning ROW="presets dqn Acrobot-v1"` runs one row.
 learning: .venv/.has-all
 	$(BIN)/python -m benchmarks.learning $(ROW)
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import gymnasium
 
 import canter
-from benchmarks.learning.rows import DATASET, Row
+from benchmarks.learning.rows import DATASET, DATASET_ENV, Row
 from canter.runs.config import presets
 from canter.runs.evaluation import LONGEST_EPISODE
 
@@ -24,7 +24,8 @@ os.environ["MINARI_DATASETS_PATH"] = str(FOLDER.resolve() / "datasets")
 
 def row_folder(row: Row) -> Path:
     """Named after the row's settings too, so that a changed preset is run again."""
-    preset = presets(row.algorithm).get(row.env) if row.table == "presets" else None
+    env = DATASET_ENV if row.env.startswith("minari:") else row.env
+    preset = presets(row.algorithm).get(env) if row.table == "presets" else None
     digest = hashlib.sha256(repr((row.settings, preset)).encode()).hexdigest()[:6]
     return FOLDER / re.sub(r"[^\w.-]+", "-", f"{row.name} {digest}")
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-DATASET = "pendulum/half-expert-v0"
+DATASET, DATASET_ENV = "pendulum/half-expert-v0", "Pendulum-v1"
 
 
 @dataclass(frozen=True)
