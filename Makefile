@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-ALL_EXTRAS := dev,atari,box2d,dm-control,envpool,mujoco,offline,onnx,plot,video,tensorboard
+ALL_EXTRAS := dev,atari,bandit,box2d,dm-control,envpool,games,llm,mujoco,multiagent,offline,onnx,plot,ray,video,tensorboard
 
 .PHONY: train test test-all lint bench learning
 

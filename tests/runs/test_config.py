@@ -78,6 +78,6 @@ def test_env_arguments_survive_the_config_file(tmp_path, value):
     assert RunConfig.from_file(tmp_path / "config.toml") == config
 
 
-@pytest.mark.parametrize("algorithm", ALGORITHMS)
+@pytest.mark.parametrize("algorithm", [name for name, entry in ALGORITHMS.items() if entry.actions])
 def test_presets_name_real_envs_and_settings(algorithm):
     assert set(presets(algorithm)) <= set(registry)

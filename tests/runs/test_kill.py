@@ -8,7 +8,6 @@ import time
 import pytest
 
 import canter
-from canter.algorithms.registry import ALGORITHMS
 from canter.runs.folder import RunFolder
 from tests.runs.test_training import rows, weights
 
@@ -46,7 +45,7 @@ def kill_past(frames, arguments, run):
 
 
 @pytest.mark.parametrize(
-    "algorithm", [pytest.param(name, marks=[pytest.mark.slow] * (name != "a2c")) for name in ALGORITHMS]
+    "algorithm", [pytest.param(name, marks=[pytest.mark.slow] * (name != "a2c")) for name in RUNS]
 )
 def test_a_run_that_is_killed_twice_ends_as_an_unbroken_one(algorithm, train, tmp_path, monkeypatch):
     env, settings = RUNS[algorithm]

@@ -1,12 +1,9 @@
 """The algorithms by name. Listing them loads none of them."""
 
 import importlib
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from canter.core.errors import UsageError, suggest
-
-if TYPE_CHECKING:
-    from canter.algorithms.common.algorithm import Algorithm
 
 ActionKind = Literal["discrete", "continuous", "unbounded continuous"]
 _ANY: tuple[ActionKind, ...] = ("discrete", "continuous", "unbounded continuous")
@@ -15,8 +12,10 @@ _ANY: tuple[ActionKind, ...] = ("discrete", "continuous", "unbounded continuous"
 class Entry(NamedTuple):
     class_name: str
     summary: str
-    actions: tuple[ActionKind, ...]
+    actions: tuple[ActionKind, ...] = ()  # That it takes in an env or a dataset.
     offline: bool = False  # It learns from a dataset, not in an env.
+    family: str = "env_agent"  # The module of `canter.runs` that reads its ENV and has its kind of agent.
+    unit: str = "frame"  # What its `frames` count.
 
 
 ALGORITHMS = {
@@ -32,8 +31,23 @@ ALGORITHMS = {
         "SAC", "soft actor-critic: the first to try when frames are dear", ("discrete", "continuous")
     ),
     "redq": Entry("REDQ", "SAC with many critics and many updates: the fewest frames", ("continuous",)),
-    "iql": Entry("IQL", "implicit Q-learning: the first to try on a dataset", _ANY, offline=True),
-    "cql": Entry("CQL", "conservative Q-learning, from a dataset", ("discrete", "continuous"), offline=True),
+    "iql": Entry(
+        "IQL", "implicit Q-learning: the first to try on a dataset", _ANY, offline=True, unit="update"
+    ),
+    "cql": Entry(
+        "CQL",
+        "conservative Q-learning, from a dataset",
+        ("discrete", "continuous"),
+        offline=True,
+        unit="update",
+    ),
+    "alphazero": Entry(
+        "AlphaZero", "tree search and self-play, for board games", family="games", unit="position"
+    ),
+    "mappo": Entry("MAPPO", "PPO for several agents, with a central or independent critic", family="teams"),
+    "grpo": Entry(
+        "GRPO", "post-trains a language model on prompts and your reward", family="prompts", unit="completion"
+    ),
 }
 
 
@@ -44,14 +58,9 @@ def algorithm_entry(name: str) -> Entry:
     return ALGORITHMS[name]
 
 
-def algorithm_class(name: str) -> "type[Algorithm]":
+def algorithm_class(name: str) -> Any:
     class_name = algorithm_entry(name).class_name
     return getattr(importlib.import_module(f"{__package__}.{name}"), class_name)
-
-
-def length_unit(name: str) -> str:
-    """What a run of this algorithm counts its length in."""
-    return "update" if algorithm_entry(name).offline else "frame"
 
 
 def fitting_algorithms(kind: ActionKind, offline: bool = False) -> list[str]:

@@ -11,7 +11,7 @@ from typing import Any
 
 from canter.algorithms.common.options import Option, flag, options_of, read_options
 from canter.algorithms.common.settings import Settings
-from canter.algorithms.registry import ALGORITHMS, algorithm_class, length_unit
+from canter.algorithms.registry import ALGORITHMS, algorithm_class
 
 
 def run_train(algorithm: str, env: str, settings: dict[str, list[str]], as_json: bool, **places: Any) -> None:
@@ -24,10 +24,10 @@ def run_train(algorithm: str, env: str, settings: dict[str, list[str]], as_json:
     _print_trained(train(algorithm, env, **places, **read_options(kind, values, algorithm)), as_json)
 
 
-def run_resume(run: str, frames: Any, as_json: bool) -> None:
+def run_resume(run: str, frames: Any, minutes: Any, as_json: bool) -> None:
     from canter.runs import resume
 
-    _print_trained(resume(run, frames=frames), as_json)
+    _print_trained(resume(run, frames=frames, minutes=minutes), as_json)
 
 
 def run_eval(run: str, as_json: bool, **options: Any) -> None:
@@ -115,8 +115,9 @@ def _shown(value: Any) -> str:
 def _print_trained(trained: Any, as_json: bool) -> None:
     agents = trained if isinstance(trained, list) else [trained]
     text = sys.stderr if as_json else sys.stdout
+    unit = ALGORITHMS[agents[0].config.algorithm].unit
     for summary in (agent.summary for agent in agents):
-        work = f"{summary['frames']:,} {length_unit(agents[0].config.algorithm)}s in {summary['train_seconds']:,.1f} s"
+        work = f"{summary['frames']:,} {unit}s in {summary['train_seconds']:,.1f} s"
         score = "no return" if summary["return"] is None else f"return {summary['return']:,.2f}"
         print(f"{summary['run']}: {score} after {work}.", file=text)
     if isinstance(trained, list):

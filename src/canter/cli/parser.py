@@ -8,7 +8,10 @@ import canter
 from canter.algorithms.registry import ALGORITHMS
 from canter.core.errors import UsageError, suggest
 
-_ENV_HELP = "a Gymnasium id, gym:ID, dm_control:DOMAIN/TASK, minari:ID or module:callable"
+_ENV_HELP = (
+    "a Gymnasium id, gym:ID, dm_control:DOMAIN/TASK, minari:ID, pettingzoo:ID or module:callable; "
+    "for alphazero tic_tac_toe, connect_four or openspiel:NAME; for grpo a .jsonl file of prompts"
+)
 _RUN_HELP = "a folder that `canter train` wrote"
 
 
@@ -72,6 +75,7 @@ def _add_commands(subparsers: Any) -> None:
     resume.add_argument(
         "--frames", "--updates", metavar="TOTAL", help="a new total of frames; offline, of updates"
     )
+    resume.add_argument("--minutes", metavar="TOTAL", help="a new total for a run by the clock")
     add_json(resume)
 
     evaluate = command("eval", "score a run's policy on deterministic episodes")

@@ -1,31 +1,19 @@
 """A trained agent: loading it, acting with it and evaluating it."""
 
-import contextlib
 import os
-import statistics
-import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
-import torch
-from gymnasium import spaces
-
-from canter.algorithms.common.policy import Policy
 from canter.algorithms.registry import algorithm_class
-from canter.core.arrays import to_host
-from canter.core.errors import EnvOutputError, UsageError
-from canter.core.record import Record, to_array, to_tensor
+from canter.core.errors import UsageError
 from canter.core.seeding import checked_seed
-from canter.runs.atari_frames import AtariFrames
 from canter.runs.config import PYTHON_OBJECT, RunConfig
-from canter.runs.evaluation import episode_returns
 from canter.runs.folder import RunFolder
 from canter.runs.imports import import_callable
-from canter.runs.recording import new_dataset_folder, recording
-from canter.runs.sources import PYTHON_CALLABLE, EnvSource, env_source
+from canter.runs.recording import new_dataset_folder
+from canter.runs.source import PYTHON_CALLABLE, Source, family
 from canter.runs.streams import private_streams
-from canter.runs.video import checked_video, film, without_display
+from canter.runs.video import checked_video
 
 Env = str | Callable[..., Any]
 
@@ -34,39 +22,19 @@ class Agent:
     """What `train`, `resume` and `load` return.
 
     Attributes:
-        policy: the torch module, from the env's observation to the env's deterministic action, on the CPU.
+        policy: the torch module, on the CPU. In an env it goes from the observation to the deterministic action.
         run: the run's folder.
         config: its algorithm, env and settings.
         summary: after training, the figures that `canter train --json` prints.
     """
 
-    def __init__(self, policy: Policy, folder: RunFolder, config: RunConfig) -> None:
+    _remedy = ""  # What to call instead of a method that this kind of agent lacks.
+
+    def __init__(self, policy: Any, folder: RunFolder, config: RunConfig) -> None:
         self.policy, self.run, self.config = policy.eval(), folder.path, config
         self.summary: dict[str, Any] = {}
-        self._source: EnvSource | None = None
-        self.reset()
+        self._source: Source | None = None
 
-    def reset(self, rows: Any = None) -> None:
-        """Forget recurrent state and stacked frames: of all envs, or of those that the flags `rows` mark."""
-        if rows is None:
-            self._memory: torch.Tensor | None = None
-            self._frames = (
-                AtariFrames(self.policy.interface.observation_space) if self.policy.interface.atari else None
-            )
-            return
-        ended = np.atleast_1d(np.asarray(rows, bool))
-        if not np.isin(rows, (0, 1)).all() or (
-            self._memory is not None and ended.shape != self._memory.shape[:1]
-        ):
-            raise UsageError(
-                f"reset() takes one flag for each env, such as terminated | truncated: got {rows}."
-            )
-        if self._memory is not None:
-            self._memory[torch.from_numpy(ended)] = 0
-        if self._frames:
-            self._frames.forget(ended)
-
-    @torch.no_grad()
     def act(self, observation: Any, *, mask: Any = None, deterministic: bool = True) -> Any:
         """The action for an observation as the env gives it, or the actions for a batch of them.
 
@@ -74,85 +42,35 @@ class Agent:
             mask: true for each legal action of a discrete env, unless the observation holds it.
             deterministic: if false, the action is drawn as in training, by torch's global generator.
         """
-        interface = self.policy.interface
-        step, batched = self._encode(self._frames.stacked(observation) if self._frames else observation)
-        features = interface.features({key: to_tensor(array) for key, array in step.items()})
-        rows = len(next(iter(features.values())))
-        if mask is not None:
-            features["action_mask"] = self._checked_mask(mask, rows)
-        elif interface.mask_key and "action_mask" not in features:
-            warnings.warn(
-                "This agent learned with the env's mask of legal actions: pass it as mask=.", stacklevel=3
-            )
-        if size := self.policy.actor.memory_size:
-            if self._memory is not None and len(self._memory) != rows:
-                raise UsageError(
-                    f"The agent remembers {len(self._memory)} envs, not {rows}. Call reset() first."
-                )
-            features["recurrent_state"] = torch.zeros(rows, 1, size) if self._memory is None else self._memory
-        acted = self.policy.act(features, explore=not deterministic)
-        self._memory = acted.get(("next", "recurrent_state"))
-        action = to_array(acted["action"])
-        if interface.one_hot_action:
-            return np.eye(interface.actions.size, dtype=np.int64)[action if batched else action[0]]
-        codec, actions = interface.action_codec, interface.actions(action)
-        return codec.decode_batch(actions) if batched else codec.decode(actions)[0]
+        raise self._cannot("act in an env")
 
-    def _encode(self, observation: Any) -> tuple[Record, bool]:
-        """The observation as a record, and whether it was a batch."""
-        interface = self.policy.interface
-        codec, space = interface.observation_codec, interface.observation_space
-        if isinstance(observation, torch.Tensor):
-            observation = to_host(observation)
-        if (
-            isinstance(observation, tuple)
-            and len(observation) == 2
-            and isinstance(observation[1], dict)
-            and not isinstance(space, spaces.Tuple)
-        ):
-            raise UsageError("env.reset() returns (observation, info): pass the observation alone.")
-        readings = [
-            (lambda: codec.encode([observation]), False),
-            (lambda: codec.encode_batch(observation), True),
-        ]
-        if isinstance(observation, list):
-            readings.insert(1, (lambda: codec.encode(observation), True))
-        for read, batched in readings:
-            try:
-                step = read()
-            except (EnvOutputError, TypeError, IndexError):
-                continue
-            for key, array in step.items():
-                counts = interface.features.choices.get(key)
-                choices = None if counts is None else array.reshape(len(array), -1)
-                if not np.isfinite(array).all() or (
-                    choices is not None and ((choices < 0) | (choices >= counts)).any()
-                ):
-                    raise UsageError(f"The observation's {key!r} is not finite, or is outside {space}.")
-            return step, batched
-        found = (
-            f"shape {list(observation.shape)}" if hasattr(observation, "shape") else repr(observation)[:80]
+    def reset(self, rows: Any = None) -> None:
+        """Forget recurrent state and stacked frames: of all envs, or of those that the flags `rows` mark."""
+
+    def move(self, moves: Sequence[int], *, simulations: int = 200) -> int:
+        """In a board game, the next move after `moves`, by a search of that many simulations."""
+        raise self._cannot("play a board game")
+
+    def _cannot(self, what: str) -> UsageError:
+        return UsageError(
+            f"This agent was trained by {self.config.algorithm}, so it cannot {what}.{self._remedy}"
         )
-        raise UsageError(f"The agent takes an observation of {space}, or a batch of them, but got {found}.")
 
-    def _checked_mask(self, mask: Any, rows: int) -> torch.Tensor:
-        actions, legal = self.policy.interface.actions, np.atleast_2d(np.asarray(mask, bool))
-        if not actions.discrete:
-            raise UsageError("mask= is for discrete actions, and this agent's are continuous.")
-        if legal.shape not in ((1, actions.size), (rows, actions.size)) or not legal.any(1).all():
-            raise UsageError(
-                f"mask= needs {actions.size} flags for each observation, at least one of them true."
-            )
-        return torch.tensor(legal).expand(rows, -1)
-
-    def env_source(self, env: Env | None = None) -> EnvSource:
-        """The agent's own env, or another one. The run's `env_args` apply to its own alone."""
+    def _open_source(self, env: Env | None = None) -> Any:
+        """What the agent trained on, or another env. The run's `env_args` apply to its own alone."""
         if env is None and self._source:
             return self._source
         name = self.config.env if env is None else env if isinstance(env, str) else PYTHON_CALLABLE
         own = name.removeprefix("gym:") == self.config.env.removeprefix("gym:")
-        settings = self.config.settings
-        return env_source(env or self.config.env, settings.env_args if own else {}, settings.action_mask)
+        settings = vars(self.config.settings) | ({} if own else {"env_args": {}})
+        return family(self.config.algorithm).open_source(env or self.config.env, settings)
+
+    def _evaluate(
+        self, open_source: Callable[[], Any], episodes: int, seed: int, record: str | None, video: Any
+    ) -> dict[str, Any]:
+        if record is not None or video is not None:
+            raise self._cannot("be filmed or recorded")
+        return open_source().evaluate(self.policy, episodes, seed)
 
 
 def load(run: str | os.PathLike[str], *, best: bool = False, network: Any = None) -> Agent:
@@ -166,17 +84,16 @@ def load(run: str | os.PathLike[str], *, best: bool = False, network: Any = None
     config = folder.read_config()
     interface, weights = folder.read_policy(best)
     with private_streams():
-        actor = algorithm_class(config.algorithm).make_actor(
+        policy = algorithm_class(config.algorithm).make_policy(
             config.settings, interface, users_network(config, network)
         )
-    policy = Policy(interface, actor, config.settings.normalize_observations)
     try:
         policy.load_state_dict(weights)
     except RuntimeError as error:
         raise UsageError(
             f"{folder.policy_file(best)} does not fit the network of its config.toml. {error}"
         ) from None
-    return Agent(policy, folder, config)
+    return family(config.algorithm).make_agent(policy, folder, config)
 
 
 def evaluate(
@@ -208,21 +125,13 @@ def evaluate(
         if isinstance(run, Agent) and not best
         else load(run.run if isinstance(run, Agent) else run, best=best, network=network)
     )
-    with without_display() if video_file else contextlib.nullcontext():
-        source = (run if isinstance(run, Agent) else agent).env_source(env).real_env()
-        if video_file:
-            film(agent.policy, source, video_file, seed)
-    if record is None:
-        returns = episode_returns(agent.policy, source, episodes, seed)
-    else:
-        with recording(record, source, agent.config.algorithm) as recorder:
-            returns = episode_returns(agent.policy, source.with_exact_rewards(), episodes, seed, recorder)
-    return {"return": statistics.fmean(returns), "std": statistics.pstdev(returns), "episodes": len(returns)}
+    origin = run if isinstance(run, Agent) else agent
+    return agent._evaluate(lambda: origin._open_source(env), episodes, seed, record, video_file)
 
 
 def users_network(config: RunConfig, given: Any) -> Any:
     """The torso, or the maker of it, that the run's networks are built with; None for canter's own."""
-    recorded = config.settings.network
+    recorded = getattr(config.settings, "network", None)
     if given is not None and recorded is None:
         raise UsageError("This run was trained without network=, so it cannot take one now.")
     if given is None and recorded == PYTHON_OBJECT:

@@ -10,7 +10,7 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
-from canter.algorithms.common.algorithm import bytes_per_step
+from canter.algorithms.common.env_algorithm import bytes_per_step
 from canter.algorithms.common.interface import Interface
 from canter.algorithms.common.options import options_of
 from canter.algorithms.common.settings import Settings

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -14,8 +14,10 @@ from canter.core.errors import UsageError
 from canter.core.record import FlatPolicy, Record, to_array, to_tensor
 from canter.core.seeding import derive_seed
 from canter.envs import EnvBase, StepCounter, TransformedEnv
-from canter.runs.sources import EnvSource
 from canter.runs.streams import private_streams
+
+if TYPE_CHECKING:
+    from canter.runs.sources import EnvSource
 
 _MOST_ENVS = 25
 _STEPS_PER_CHUNK = 20
@@ -24,7 +26,7 @@ LONGEST_EPISODE = 10_000
 
 
 def episode_returns(
-    policy: Policy, source: EnvSource, episodes: int, seed: int, recorder: Any = None
+    policy: Policy, source: "EnvSource", episodes: int, seed: int, recorder: Any = None
 ) -> list[float]:
     """The returns of `episodes` deterministic episodes in the real env.
 
@@ -54,7 +56,7 @@ def episode_returns(
     return [total for row in returns for total in row]
 
 
-def evaluation_env(base: EnvBase, policy: Policy, source: EnvSource, seed: int) -> EnvBase:
+def evaluation_env(base: EnvBase, policy: Policy, source: "EnvSource", seed: int) -> EnvBase:
     """`base`, seeded, as the policy of `acting` sees it."""
     env = TransformedEnv(base, Prepare(policy.interface), auto_unwrap=False)
     if not source.has_time_limit:
@@ -65,7 +67,7 @@ def evaluation_env(base: EnvBase, policy: Policy, source: EnvSource, seed: int) 
     return env
 
 
-def require_same_interface(interface: Interface, source: EnvSource) -> None:
+def require_same_interface(interface: Interface, source: "EnvSource") -> None:
     theirs = source.interface
     shapes = [
         [(key, spec.shape) for key, spec in side.observation_codec.spec.leaves().items()]

@@ -58,6 +58,8 @@ def export(
         import_extra(needed, "onnx")
     if best or not isinstance(run, Agent):
         run = load(run.run if isinstance(run, Agent) else run, best=best, network=network)
+    if not isinstance(run.policy, Policy):
+        raise run._cannot("be exported")
     inputs, outputs = _ports(run.policy)
     module = _with_names(run.policy, inputs, outputs)
     example = tuple(torch.zeros(_EXAMPLE_ROWS, *port.shape, dtype=_dtype(port)) for port in inputs)

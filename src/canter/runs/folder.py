@@ -16,8 +16,6 @@ import safetensors
 import safetensors.torch
 import torch
 
-from canter.algorithms.common.interface import Interface
-from canter.algorithms.common.policy import Policy
 from canter.core.archive import DamagedArchiveError, read_archive, write_archive
 from canter.core.atomic import atomic_write
 from canter.core.errors import UsageError
@@ -169,7 +167,7 @@ class RunFolder:
     def policy_file(self, best: bool) -> Path:
         return self.path / ("best.safetensors" if best else "policy.safetensors")
 
-    def save_policy(self, policy: Policy, frames: int, best_return: float | None = None) -> None:
+    def save_policy(self, policy: Any, frames: int, best_return: float | None = None) -> None:
         """Write the last policy or, with the return that it got, the best one."""
         best = best_return is not None
         tensors = {
@@ -184,9 +182,9 @@ class RunFolder:
         with atomic_write(self.policy_file(best)) as file:
             file.write(safetensors.torch.save(tensors, {"canter": description}))
 
-    def read_policy(self, best: bool) -> tuple[Interface, dict[str, torch.Tensor]]:
+    def read_policy(self, best: bool) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
         description, tensors = self._read_policy_file(best)
-        return Interface.from_json(description["interface"]), tensors
+        return description["interface"], tensors
 
     def best_return(self) -> float | None:
         """The return of the best policy, which may be newer than the last checkpoint. None if it is lost."""

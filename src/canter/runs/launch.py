@@ -8,7 +8,7 @@ from typing import Any
 
 from canter.algorithms.common.algorithm import Algorithm
 from canter.algorithms.common.options import options_of, read_options
-from canter.algorithms.registry import algorithm_class, length_unit
+from canter.algorithms.registry import ALGORITHMS, algorithm_class
 from canter.core.errors import UsageError
 from canter.core.jit import load_compiler
 from canter.fused.threads import limited_threads
@@ -17,7 +17,7 @@ from canter.runs.config import PYTHON_OBJECT, RunConfig, read_config_file
 from canter.runs.folder import RunFolder
 from canter.runs.planning import fit_to_this_machine, plan_run
 from canter.runs.progress import Reporter
-from canter.runs.sources import EnvSource, env_source
+from canter.runs.source import Source, family
 from canter.runs.streams import private_streams
 from canter.runs.training import Callback, Training
 
@@ -62,7 +62,7 @@ def train(
     if out is not None:
         RunFolder(out).refuse_if_used()
     with private_streams():
-        source = env_source(env, given.get("env_args", {}), given.get("action_mask", True))
+        source = family(algorithm).open_source(env, given)
     planned, notes = plan_run(algorithm, source, given)
     configs = [planned] if seed_list is None else [planned.changed(seed=seed) for seed in seed_list]
 
@@ -90,6 +90,7 @@ def resume(
     run: Location,
     *,
     frames: int | None = None,
+    minutes: float | None = None,
     env: Env | None = None,
     network: Any = None,
     callback: Callback | None = None,
@@ -99,13 +100,22 @@ def resume(
 
     Args:
         frames: a new total. Schedules then stretch over it.
+        minutes: a new total for a run by the clock.
         env: the callable that `train` was given, if it was given one. Likewise `network`.
     """
     _check_callback(callback)
     folder = RunFolder(run)
     if (runs := folder.runs()) and runs[0] is not folder:
         return [
-            resume(each.path, frames=frames, env=env, network=network, callback=callback, progress=progress)
+            resume(
+                each.path,
+                frames=frames,
+                minutes=minutes,
+                env=env,
+                network=network,
+                callback=callback,
+                progress=progress,
+            )
             for each in runs
         ]
     stored = folder.read_config()
@@ -114,14 +124,15 @@ def resume(
             f"This run trains on {stored.env}. To carry its agent over to {env}, train with --init-from."
         )
     with folder.locked():
-        changes = (
-            {} if frames is None else algorithm_class(stored.algorithm).lengthened(stored.settings, frames)
-        )
+        lengths = {
+            name: value for name, value in (("frames", frames), ("minutes", minutes)) if value is not None
+        }
+        changes = algorithm_class(stored.algorithm).lengthened(stored.settings, **lengths) if lengths else {}
         lengthened = stored.changed(**changes)
         config, notes = fit_to_this_machine(lengthened)
         checkpoint = folder.load_checkpoint(set_aside=True)
         with private_streams():
-            source = env_source(env or config.env, config.settings.env_args, config.settings.action_mask)
+            source = family(config.algorithm).open_source(env or config.env, vars(config.settings))
         with _built(config, source, network, fresh=checkpoint is None) as built:
             reporter = _announce(config, folder, notes, progress)
             training = Training(built, source, folder, reporter, callback)
@@ -138,28 +149,27 @@ def resume(
 
 
 @contextlib.contextmanager
-def _built(config: RunConfig, source: EnvSource, network: Any, fresh: bool) -> Iterator[Algorithm]:
+def _built(config: RunConfig, source: Source, network: Any, fresh: bool) -> Iterator[Algorithm]:
     """The algorithm, with the run's own random streams and thread counts for as long as the block lasts."""
     settings = config.settings
     torso = users_network(config, network)
     start = None
     if fresh and settings.init_from:
         origin = RunFolder(settings.init_from)
-        activation = origin.read_config().settings.activation
+        activation = getattr(origin.read_config().settings, "activation", None)
         if (start := origin.load_checkpoint()) is None:
             raise UsageError(f"--init-from {origin.path} has no checkpoint yet.")
-    blas_threads = algorithm_class(config.algorithm).blas_threads(settings, source.interface)
-    threads = (blas_threads, 1) if settings.backend == "fused" else (1, settings.threads)
     load_compiler()
     with (
         private_streams(settings.seed),
-        limited_threads(*threads),
+        limited_threads(*source.thread_limits(config.algorithm, settings)),
         contextlib.closing(source.make_task(settings)) as task,
     ):
         algorithm = algorithm_class(config.algorithm)(settings, task, torso)
         if start:
             algorithm.start_from(start.pop("algorithm"))
-            if activation != settings.activation:  # The weights fit, but would compute something else.
+            # The weights fit, but would compute something else.
+            if activation != getattr(settings, "activation", None):
                 raise UsageError(f"The saved networks do not fit: add --activation {activation}.")
         yield algorithm
 
@@ -186,7 +196,7 @@ def _create_folders(out: Location | None, configs: list[RunConfig], by_seed: boo
 
 
 def _announce(config: RunConfig, folder: RunFolder, notes: list[str], progress: bool) -> Reporter:
-    reporter, settings = Reporter(progress, length_unit(config.algorithm)), config.settings
+    reporter, settings = Reporter(progress, ALGORITHMS[config.algorithm].unit), config.settings
     for note in notes:
         reporter.note(note)
     how = f"{settings.backend} backend, {settings.device}"
@@ -194,9 +204,9 @@ def _announce(config: RunConfig, folder: RunFolder, notes: list[str], progress: 
     return reporter
 
 
-def _finish(training: Training, config: RunConfig, source: EnvSource, folder: RunFolder) -> Agent:
+def _finish(training: Training, config: RunConfig, source: Source, folder: RunFolder) -> Agent:
     training.run()
-    agent = Agent(training.policy(), folder, config)
+    agent = family(config.algorithm).make_agent(training.policy(), folder, config)
     agent._source = source
     agent.summary = {
         "run": str(folder.path),
@@ -204,6 +214,6 @@ def _finish(training: Training, config: RunConfig, source: EnvSource, folder: Ru
         "frames": training.algorithm.frames,
         "updates": training.algorithm.updates,
         "train_seconds": training.position.seconds,
-        "return": training.evaluate(agent.policy) if source.can_evaluate else None,
+        "return": training.evaluate(agent.policy)["return"] if source.can_evaluate else None,
     }
     return agent

@@ -72,8 +72,8 @@ def _draw_panel(axes: Any, curves: list[Curve], labels: list[str], x: str) -> No
         if not whole.all():
             axes.plot(curve.x, curve.middle, ls=":", lw=1.2, **style)
         axes.fill_between(curve.x, curve.low, curve.high, color=style["color"], alpha=0.18, lw=0)
-    offline = ALGORITHMS[curves[0].config.algorithm].offline
-    axes.set_xlabel("seconds of training" if x == "seconds" else "updates" if offline else "frames")
+    unit = ALGORITHMS[curves[0].config.algorithm].unit
+    axes.set_xlabel("seconds of training" if x == "seconds" else f"{unit}s")
     axes.set_ylabel(" or ".join(dict.fromkeys(curve.metric for curve in curves)))
     axes.set_title(curves[0].config.env, loc="left", fontweight="bold")
     if x == "frames":

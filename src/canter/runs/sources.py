@@ -12,20 +12,23 @@ import gymnasium
 from canter.algorithms.common.interface import Interface
 from canter.algorithms.common.settings import Settings
 from canter.algorithms.common.task import Task
+from canter.algorithms.registry import algorithm_class
 from canter.core.errors import UsageError
 from canter.envs import EnvBase, SerialEnv
 from canter.envs.adapters.gym_env import make_gymnasium
 from canter.envs.native import TWINS
 from canter.runs.adoption import adopt
+from canter.runs.env_planning import plan_in_env
+from canter.runs.evaluation import episode_returns
 from canter.runs.imports import import_callable, is_import_path, users_code
+from canter.runs.source import PYTHON_CALLABLE, Source, summary
 
-PYTHON_CALLABLE = "<callable>"  # The name of an env that a run cannot make again by itself.
 _LEAST_BYTES_PER_ENV = 10_000  # Of one that is a Python object of its own.
 _LEAST_BYTES_PER_EMULATOR = 300_000
 _LEAST_BYTES_PER_WORKER = 30_000_000
 
 
-class EnvSource:
+class EnvSource(Source):
     """Makes batches of one kind of env from `maker(**env_args)`.
 
     A maker that has a `num_envs` parameter is asked for a whole batch. Any other is called for each env.
@@ -49,9 +52,18 @@ class EnvSource:
     def preset_name(self) -> str:
         return self.name.removeprefix("gym:")
 
-    @property
-    def can_evaluate(self) -> bool:
-        return True
+    def plan(
+        self, algorithm: str, chosen: Mapping[str, Any], given: Mapping[str, Any]
+    ) -> tuple[Any, list[str]]:
+        return plan_in_env(algorithm, self, chosen, given)
+
+    def thread_limits(self, algorithm: str, settings: Any) -> tuple[int, int]:
+        if settings.backend == "fused":
+            return algorithm_class(algorithm).blas_threads(settings, self.interface), 1
+        return super().thread_limits(algorithm, settings)
+
+    def evaluate(self, policy: Any, episodes: int, seed: int) -> dict[str, Any]:
+        return summary(episode_returns(policy, self, episodes, seed))
 
     def real_env(self) -> "EnvSource":
         """The source of the envs that `make_batch` gives."""

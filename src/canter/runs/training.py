@@ -4,7 +4,6 @@ import contextlib
 import copy
 import dataclasses
 import math
-import statistics
 import time
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -12,13 +11,11 @@ from typing import Any
 import torch
 
 from canter.algorithms.common.algorithm import Algorithm
-from canter.algorithms.common.policy import Policy
 from canter.core.errors import UsageError
-from canter.runs.evaluation import episode_returns
 from canter.runs.folder import RunFolder
 from canter.runs.progress import Reporter
 from canter.runs.signals import deferred_interrupts
-from canter.runs.sources import EnvSource
+from canter.runs.source import Source
 from canter.runs.streams import load_streams, private_streams, save_streams
 
 Callback = Callable[[dict[str, Any]], object]
@@ -51,7 +48,7 @@ class Training:
     def __init__(
         self,
         algorithm: Algorithm,
-        source: EnvSource,
+        source: Source,
         folder: RunFolder,
         reporter: Reporter,
         callback: Callback | None,
@@ -102,15 +99,13 @@ class Training:
                 )
                 raise KeyboardInterrupt
 
-    def policy(self) -> Policy:
+    def policy(self) -> Any:
         """A copy of the present policy, on the CPU."""
-        policy = self.algorithm.policy()
+        policy: Any = self.algorithm.policy()
         return copy.deepcopy(policy, {id(policy.interface): policy.interface}).cpu().eval()
 
-    def evaluate(self, policy: Policy) -> float:
-        return statistics.fmean(
-            episode_returns(policy, self._source, self._settings.eval_episodes, self._settings.seed)
-        )
+    def evaluate(self, policy: Any) -> dict[str, Any]:
+        return self._source.evaluate(policy, self._settings.eval_episodes, self._settings.seed)
 
     def restore(self, checkpoint: dict[str, Any]) -> None:
         self.algorithm.load_state_dict(checkpoint["algorithm"])
@@ -133,7 +128,9 @@ class Training:
         if evaluates:
             self._require_finite_weights()
             policy = self.policy()
-            row["eval_return"] = score = self.evaluate(policy)
+            figures = self.evaluate(policy)
+            row["eval_return"] = score = figures["return"]
+            row |= {name: figures[name] for name in figures if name not in ("return", "std", "episodes")}
             if position.best_score is None or score > position.best_score:
                 position.best_score = score
                 self._folder.save_policy(policy, algorithm.frames, best_return=score)
@@ -170,6 +167,7 @@ class Training:
         }
         self._folder.save_checkpoint(state, algorithm.frames)
         self._folder.save_policy(algorithm.policy(), algorithm.frames)
+        algorithm.save_outputs(self._folder.path)
         self._saved_frames = algorithm.frames
         if self._settings.checkpoint_every is None:
             now = time.perf_counter()

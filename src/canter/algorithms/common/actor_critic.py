@@ -57,8 +57,10 @@ class ActorCritic(ReplayLearner):
 
     def make_loss(self) -> Any:
         actor, actions, settings = self.actor, self.task.interface.actions, self.settings
-        sizes = (actor.width, actions.size) if actions.discrete else (actor.width + actions.size, 1)
-        self.critics = [make_head(*sizes, settings).to(settings.device) for _ in range(self.num_critics)]
+        inputs, outputs = (actor.width, actions.size) if actions.discrete else (actor.width + actions.size, 1)
+        self.critics = [
+            make_head(inputs, outputs, settings).to(settings.device) for _ in range(self.num_critics)
+        ]
         self.networks.update({f"critic_{index}": critic for index, critic in enumerate(self.critics)})
         self._trunk = actor.trunk()
         policy = actor.head_module()

@@ -2,17 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
 from torch import nn
 
-from canter.algorithms.common.actors import ActorNetwork
-from canter.algorithms.common.interface import Interface
-from canter.algorithms.common.options import options_of
-from canter.algorithms.common.policy import Policy
-from canter.algorithms.common.settings import Settings
-from canter.algorithms.common.task import Task
+from canter.algorithms.common.options import flag, options_of
+from canter.algorithms.common.settings import RunSettings
 from canter.core.errors import UsageError
 from canter.core.record import Record
 from canter.core.seeding import derive_seed
@@ -23,70 +20,37 @@ class Algorithm(ABC):
 
     Its `settings` name one backend and one device. A subclass puts every module that it trains or keeps a
     target of into `networks`, and every other thing that has state, such as an optimiser, into `parts`.
-    `network` is the user's torso, a maker of it, or None.
+
+    Its `task` is where batches come from: envs, a dataset, self-play or prompts. A task has `frames`,
+    `drain_figures()` for what happened since the last row of metrics, `state_dict()`, `load_state_dict()`
+    and `close()`. `network` is the user's torso, a maker of it, or None.
     """
 
-    Settings: ClassVar[type[Settings]]
+    Settings: ClassVar[type[RunSettings]]
 
-    def __init__(self, settings: Any, task: Task, network: Any) -> None:
+    def __init__(self, settings: Any, task: Any, network: Any) -> None:
         self.settings, self.task = settings, task
         self.rng = np.random.default_rng(derive_seed(settings.seed, "algorithm"))
         self.updates = 0  # Optimiser steps on the main loss.
-        self.actor: Any = self.make_actor(settings, task.interface, network).to(settings.device)
-        self.networks = nn.ModuleDict({"actor": self.actor})
+        self.networks = nn.ModuleDict()
         self.parts: dict[str, Any] = {}
 
     @classmethod
     @abstractmethod
-    def make_actor(cls, settings: Any, interface: Interface, network: Any) -> ActorNetwork:
-        """The network that acts, untrained. A stored run is loaded into one of these."""
+    def make_policy(cls, settings: Any, interface: dict[str, Any], network: Any) -> nn.Module:
+        """An untrained `policy()`, to load stored weights into. `interface` is what its `to_json` gave."""
 
     @classmethod
+    def lengthened(cls, settings: Any, **lengths: Any) -> dict[str, Any]:
+        """The settings to change so that the run lasts for that many `frames`, or `minutes`."""
+        options = options_of(cls.Settings)
+        for name in lengths.keys() - options.keys():
+            raise UsageError(f"This run's length is not set by {flag(name)}. Use --frames.")
+        return {name: options[name].read(length) for name, length in lengths.items()}
+
     @abstractmethod
-    def rows_per_update(cls, settings: Any) -> int:
-        """How many rows go through the networks at once, which sets the number of threads."""
-
-    @classmethod
-    @abstractmethod
-    def memory_needed(cls, settings: Any, interface: Interface) -> tuple[int, str]:
-        """Roughly the bytes of data that a run holds, and the flags that set them."""
-
-    @classmethod
-    def defaults_for(cls, interface: Interface, given: Mapping[str, Any]) -> dict[str, Any]:
-        """Settings that suit this env better than the plain defaults. `given` are those already chosen."""
-        defaults: dict[str, Any] = {}
-        if interface.features.all_discrete:  # A rare one-hot would be scaled far out of range.
-            defaults["normalize_observations"] = False
-        if interface.atari:
-            defaults |= {
-                "clip_rewards": True,
-                "normalize_rewards": False,
-                "frames": 10_000_000,
-                "eval_episodes": 8,
-            }
-        return defaults
-
-    @classmethod
-    def reconciled(cls, settings: Any, given: Mapping[str, Any]) -> Any:
-        """`settings` where no two contradict each other. What the user has `given` is refused, not changed."""
-        return settings
-
-    @classmethod
-    def lengthened(cls, settings: Any, frames: Any) -> dict[str, Any]:
-        """The settings to change so that the run lasts for that many frames."""
-        return {"frames": options_of(cls.Settings)["frames"].read(frames)}
-
-    @classmethod
-    def blas_threads(cls, settings: Any, interface: Interface) -> int:
-        """How many of the threads share each product on the fused backend."""
-        return settings.threads
-
-    @classmethod
-    def why_not_fused(cls, settings: Any, interface: Interface) -> str | None:
-        """What keeps the fused backend from these networks, if anything."""
-        if settings.network:
-            return "your own torso needs autograd"
-        return "images need convolutions" if interface.features.image_scales else None
+    def policy(self) -> nn.Module:
+        """The policy as it is now, sharing its weights. Its `interface.to_json()` is stored beside them."""
 
     @abstractmethod
     def next_batch(self) -> Record: ...
@@ -107,20 +71,14 @@ class Algorithm(ABC):
         """The value of a "constant" or "linear" schedule at that many frames."""
         return start * max(1 - frames / self.total_frames, 0.0) if kind == "linear" else start
 
-    def policy(self) -> Policy:
-        """The policy as it is now. It shares the actor."""
-        moments = self.task.observation_moments
-        policy = Policy(self.task.interface, self.actor, moments is not None)
-        if moments:
-            policy.take_statistics(moments)
-        return policy
+    def save_outputs(self, folder: Path) -> None:  # noqa: B027
+        """Write whatever else belongs in the run's folder. It is called after each checkpoint."""
 
     def state_dict(self) -> dict[str, Any]:
         return {
             "updates": self.updates,
             "rng": self.rng.bit_generator.state,
             "networks": self.networks.state_dict(),
-            "normalizers": {name: moments.state_dict() for name, moments in self.task.normalizers().items()},
             "task": self.task.state_dict(),
             "parts": {name: part.state_dict() for name, part in self.parts.items()},
         }
@@ -134,7 +92,7 @@ class Algorithm(ABC):
         return self.task.load_state_dict(state["task"])
 
     def start_from(self, state: dict[str, Any]) -> None:
-        """Take only the networks and the normalisers of a `state_dict`."""
+        """Take only what was learned from a `state_dict`."""
         ours, theirs = self.networks.state_dict(), state["networks"]
         for name in sorted(ours.keys() | theirs.keys()):
             shapes = [list(side[name].shape) if name in side else "missing" for side in (theirs, ours)]
@@ -143,17 +101,4 @@ class Algorithm(ABC):
                     f"The saved networks do not fit: {name} is {shapes[0]} there and {shapes[1]} here. "
                     "Use the same kind of algorithm, env and --hidden as the saved run."
                 )
-        normalizers = self.task.normalizers()
-        if ("observation" in normalizers) != ("observation" in state["normalizers"]):
-            raise UsageError(
-                "The saved networks do not fit: set --normalize-observations as in the saved run."
-            )
         self.networks.load_state_dict(theirs)
-        for name in normalizers.keys() & state["normalizers"].keys():
-            normalizers[name].load_state_dict(state["normalizers"][name])
-
-
-def bytes_per_step(interface: Interface) -> int:
-    """The size of one observation's features."""
-    features = interface.features
-    return sum(int(np.prod(features.shapes[key])) * features.dtypes[key].itemsize for key in features.keys)

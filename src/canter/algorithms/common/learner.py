@@ -7,14 +7,14 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 
-from canter.algorithms.common.settings import Settings
+from canter.algorithms.common.settings import RunSettings
 from canter.fused.adam import FusedAdam
 
 
 class TorchAdam:
     """torch's Adam with clipping, under the interface of `FusedAdam`."""
 
-    def __init__(self, parameters: Iterable[nn.Parameter], lr: float, settings: Settings) -> None:
+    def __init__(self, parameters: Iterable[nn.Parameter], lr: float, settings: RunSettings) -> None:
         self.parameters = [parameter for parameter in parameters if parameter.requires_grad]
         self.max_grad_norm = settings.max_grad_norm
         device = self.parameters[0].device
@@ -64,7 +64,7 @@ class TorchAdam:
         self.lr = float(state["param_groups"][0]["lr"])
 
 
-def make_optimizer(parameters: Iterable[nn.Parameter], lr: float, settings: Settings) -> Any:
+def make_optimizer(parameters: Iterable[nn.Parameter], lr: float, settings: RunSettings) -> Any:
     if settings.backend == "fused":
         return FusedAdam(parameters, lr, settings.adam_eps, max_grad_norm=settings.max_grad_norm, pinned=True)
     return TorchAdam(parameters, lr, settings)
@@ -80,7 +80,7 @@ def minimize(loss: nn.Module, optimizer: TorchAdam, batch: TensorDictBase) -> di
 
 
 def compiled_if_asked(
-    update: Callable[..., dict[str, Tensor]], settings: Settings
+    update: Callable[..., dict[str, Tensor]], settings: RunSettings
 ) -> Callable[..., dict[str, Tensor]]:
     """`update`, compiled on the compile backend, and there replayed as CUDA graphs on a GPU."""
     if settings.backend != "compile":

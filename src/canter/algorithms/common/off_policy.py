@@ -9,7 +9,7 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
-from canter.algorithms.common.algorithm import bytes_per_step
+from canter.algorithms.common.env_algorithm import bytes_per_step
 from canter.algorithms.common.interface import Interface
 from canter.algorithms.common.options import setting
 from canter.algorithms.common.replay import Replay, bytes_per_row

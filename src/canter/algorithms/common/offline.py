@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from canter.algorithms.common.algorithm import bytes_per_step
+from canter.algorithms.common.env_algorithm import bytes_per_step
 from canter.algorithms.common.interface import Interface
-from canter.algorithms.common.options import flag, options_of, setting
+from canter.algorithms.common.options import flag, setting
 from canter.algorithms.common.replay_learner import ReplayLearner, ReplaySettings
 from canter.core.errors import UsageError
 from canter.core.record import Record
@@ -60,8 +60,9 @@ class Offline(ReplayLearner):
         return replace(settings, updates=settings.frames, frames=None)
 
     @classmethod
-    def lengthened(cls, settings: Any, frames: Any) -> dict[str, Any]:
-        return {"updates": options_of(cls.Settings)["updates"].read(frames)}
+    def lengthened(cls, settings: Any, **lengths: Any) -> dict[str, Any]:
+        named = {"updates" if name == "frames" else name: length for name, length in lengths.items()}
+        return super().lengthened(settings, **named)
 
     @classmethod
     def why_not_fused(cls, settings: Any, interface: Interface) -> str:

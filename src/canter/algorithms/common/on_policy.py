@@ -11,7 +11,7 @@ import torch
 from tensordict.nn import TensorDictSequential
 
 from canter.algorithms.common.actors import ActorNetwork, CategoricalActor, GaussianActor
-from canter.algorithms.common.algorithm import Algorithm, bytes_per_step
+from canter.algorithms.common.env_algorithm import EnvAlgorithm, bytes_per_step
 from canter.algorithms.common.interface import Interface
 from canter.algorithms.common.learner import compiled_if_asked, make_optimizer, minimize
 from canter.algorithms.common.networks import initialize_orthogonally, make_head
@@ -44,7 +44,7 @@ class OnPolicySettings(Settings):
     memory_size: int = setting(64, "width of the GRU", at_least=1)
 
 
-class OnPolicy(Algorithm):
+class OnPolicy(EnvAlgorithm):
     """The actor and the critic are separate MLPs, behind one shared torso and memory where there are any."""
 
     def __init__(self, settings: Any, task: Task, network: Any) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from canter.algorithms.common.algorithm import bytes_per_step
+from canter.algorithms.common.env_algorithm import bytes_per_step
 from canter.algorithms.common.interface import Interface
 from canter.algorithms.common.task import Task
 from canter.core.record import Key, Record, next_key

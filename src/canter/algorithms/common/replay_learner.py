@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Literal
 import torch
 from torch import nn
 
-from canter.algorithms.common.algorithm import Algorithm
+from canter.algorithms.common.env_algorithm import EnvAlgorithm
 from canter.algorithms.common.learner import compiled_if_asked, make_optimizer
 from canter.algorithms.common.options import setting
 from canter.algorithms.common.settings import Settings
@@ -36,7 +36,7 @@ class ReplaySettings(Settings):
     target_every: int = setting(1, "updates between two moves of the target networks", at_least=1)
 
 
-class ReplayLearner(Algorithm):
+class ReplayLearner(EnvAlgorithm):
     """The public loss defines the update and owns the targets on every backend, so all save the same state.
 
     One update takes all gradients at the same weights. The optimiser named "critic" then steps, and on

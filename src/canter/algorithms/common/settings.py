@@ -1,4 +1,4 @@
-"""The settings that every algorithm has."""
+"""The settings that every algorithm has, and those of every algorithm that acts in an env."""
 
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -7,37 +7,17 @@ from canter.algorithms.common.options import setting
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
+class RunSettings:
     seed: int = setting(0, "fixes every random stream", at_least=0, below=2**63)
     frames: int = setting(1_000_000, "env steps to train for, rounded up to whole batches", at_least=1)
-    num_envs: int = setting(1, "envs that step side by side", at_least=1, at_most=2**20)
-    workers: int = setting(
-        0, "processes that step the envs; 0 steps them in this one", at_least=0, at_most=1024
-    )
     env_args: dict[str, Any] = setting({}, "KEY=VALUE arguments of the env's constructor")
     preset: bool = setting(True, "start from the settings tuned for this env, if there are any")
-
-    hidden: tuple[int, ...] = setting((64, 64), "widths of the hidden layers", at_least=1)
-    activation: Literal["tanh", "relu"] = setting("tanh", "activation of the hidden layers")
-    network: str | None = setting(
-        None, "module:callable that makes your own torso, put before the hidden layers"
-    )
     init_from: str | None = setting(None, "a run whose networks and normalisers to start from")
 
     lr: float = setting(3e-4, "Adam's learning rate", above=0)
     lr_schedule: Literal["constant", "linear"] = setting("constant", "linear falls to 0 over the run")
     adam_eps: float = setting(1e-8, "Adam's epsilon", above=0)
     max_grad_norm: float | None = setting(None, "clip the gradient to this norm", above=0)
-    gamma: float = setting(0.99, "discount", at_least=0, at_most=1)
-
-    normalize_observations: bool = setting(True, "standardise vector observations by running statistics")
-    normalize_rewards: bool = setting(
-        True, "divide rewards by the running deviation of the discounted return"
-    )
-    clip_rewards: bool = setting(False, "learn from rewards clipped to ±1; reported returns are not clipped")
-    action_mask: bool = setting(
-        True, "choose only among the actions that the env's mask allows, if it has one"
-    )
 
     device: str = setting("auto", "cpu, cuda, cuda:N or mps; auto takes a GPU for images and your own torso")
     backend: Literal["auto", "fused", "torch", "compile"] = setting(
@@ -59,3 +39,26 @@ class Settings:
     eval_episodes: int = setting(20, "episodes in each evaluation, and in the final one", at_least=1)
     stop_at: float | None = setting(None, "stop once an evaluation reaches this return")
     tensorboard: bool = setting(False, "also write the metrics for TensorBoard")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(RunSettings):
+    num_envs: int = setting(1, "envs that step side by side", at_least=1, at_most=2**20)
+    workers: int = setting(
+        0, "processes that step the envs; 0 steps them in this one", at_least=0, at_most=1024
+    )
+    hidden: tuple[int, ...] = setting((64, 64), "widths of the hidden layers", at_least=1)
+    activation: Literal["tanh", "relu"] = setting("tanh", "activation of the hidden layers")
+    network: str | None = setting(
+        None, "module:callable that makes your own torso, put before the hidden layers"
+    )
+    gamma: float = setting(0.99, "discount", at_least=0, at_most=1)
+
+    normalize_observations: bool = setting(True, "standardise vector observations by running statistics")
+    normalize_rewards: bool = setting(
+        True, "divide rewards by the running deviation of the discounted return"
+    )
+    clip_rewards: bool = setting(False, "learn from rewards clipped to ±1; reported returns are not clipped")
+    action_mask: bool = setting(
+        True, "choose only among the actions that the env's mask allows, if it has one"
+    )
