@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 ALL_EXTRAS := dev,atari,bandit,box2d,dm-control,envpool,games,llm,mujoco,multiagent,offline,onnx,plot,ray,video,tensorboard
 
-.PHONY: train test test-all lint bench learning
+.PHONY: train test test-all test-shuffled lint docs bench bench-compare learning
 
 train: .venv/.has-canter
 	$(BIN)/canter train ppo CartPole-v1
@@ -13,15 +13,26 @@ test: .venv/.has-dev
 test-all: .venv/.has-all
 	$(BIN)/pytest -n 2
 
+test-shuffled: .venv/.has-dev
+	$(BIN)/pytest -n 2 -m "not slow" --random-order
+
 lint: .venv/.has-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# `make bench GROUP=estimators` times one group.
+docs: .venv/.has-docs
+	$(BIN)/mkdocs build --strict
+
+# `make bench GROUP=estimators` times one group. TURNS sets the seeds of each whole training.
 bench: .venv/.has-bench
-	$(BIN)/python -m benchmarks $(GROUP)
+	$(BIN)/python -m benchmarks $(GROUP) $(if $(TURNS),--turns $(TURNS))
+
+# `make bench-compare BASE=main` times the working tree against a revision. GROUP=all adds the slow rows.
+BASE ?= HEAD
+bench-compare: .venv/.has-compare
+	@$(BIN)/python -m benchmarks.compare "$(BASE)" $(GROUP) $(if $(REPORT),--report "$(REPORT)")
 
 # `make learning ROW="presets dqn Acrobot-v1"` runs one row.
 learning: .venv/.has-all
@@ -31,6 +42,8 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 .venv/.has-dev: EXTRAS := [dev]
+.venv/.has-docs: EXTRAS := [docs]
+.venv/.has-compare: EXTRAS := [atari,dm-control,compare]
 .venv/.has-all: EXTRAS := [$(ALL_EXTRAS)]
 .venv/.has-bench: EXTRAS := [$(ALL_EXTRAS),bench]
 .venv/.has-%: pyproject.toml | $(BIN)/python

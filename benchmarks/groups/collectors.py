@@ -42,7 +42,7 @@ def pendulum(kind: str, batches: int = 20) -> Workload:
             stream = iter(collector)
             yield lambda: [next(stream).numel() for _ in range(batches)]
 
-    return Workload(f"Pendulum, {kind}, a batch", setup, units=batches)
+    return Workload(f"Pendulum, {kind}, a batch", setup, units=batches, quick=kind == "single")
 
 
 def pong(kind: str, frameskip: int, batches: int = 8) -> Workload:
@@ -84,6 +84,7 @@ def pong(kind: str, frameskip: int, batches: int = 8) -> Workload:
         f"Pong, frameskip {frameskip}, {kind}, a batch",
         lambda library: bare() if library == "bare" else ours(),
         batches,
+        quick=False,
     )
 
 
@@ -117,7 +118,13 @@ GROUPS = [
     Group("collectors", target=4, workloads=[pendulum(kind) for kind in KINDS], turns=5, turn_seconds=0.5),
     # The id stands for four frames a step. GymEnv asks ALE for one unless it is told, as TorchRL's does.
     *(
-        Group("pixel collectors", 1 / 1.15, [pong(kind, frameskip) for kind in KINDS], peer="bare", turns=5)
-        for frameskip in (4, 1)
+        Group(
+            f"pixel collectors, frameskip {skip}",
+            1 / 1.15,
+            [pong(kind, skip) for kind in KINDS],
+            "bare",
+            turns=5,
+        )
+        for skip in (4, 1)
     ),
 ]

@@ -35,7 +35,7 @@ def rollout(make: Callable[[str], Any], form: str, steps: int) -> Workload:
         finally:
             env.close()
 
-    return Workload(f"{make.__name__}, {form}, a step", setup, units=steps)
+    return Workload(f"{make.__name__}, {form}, a step", setup, units=steps, quick=form != "ParallelEnv(3)")
 
 
 GROUPS = [

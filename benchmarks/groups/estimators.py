@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 
 import torch
 
-from benchmarks.harness import Group, Workload, part
+from benchmarks.harness import Group, Workload, devices, part
 
 # Each estimator's function, and the arguments that it takes after gamma.
 ESTIMATORS = {
@@ -15,18 +15,18 @@ ESTIMATORS = {
 }
 
 
-def estimator(name: str, rows: int, steps: int, tensor_gamma: bool = False) -> Workload:
+def estimator(name: str, rows: int, steps: int, device: str, tensor_gamma: bool = False) -> Workload:
     def setup(library: str) -> Iterator[Callable[[], object]]:
         torch.manual_seed(0)
         shape = (rows, steps, 1)
-        done = torch.rand(shape) < 0.1
-        optional = {"lmbda": 0.95, "state_value": torch.randn(shape), "done": done}
+        done = torch.rand(shape, device=device) < 0.1
+        optional = {"lmbda": 0.95, "state_value": torch.randn(shape, device=device), "done": done}
         function_name, takes = ESTIMATORS[name]
         function = getattr(part(library, "objectives.value.functional"), function_name)
         arguments = {
-            "gamma": torch.full(shape, 0.99) if tensor_gamma else 0.99,
-            "next_state_value": torch.randn(shape),
-            "reward": torch.randn(shape),
+            "gamma": torch.full(shape, 0.99, device=device) if tensor_gamma else 0.99,
+            "next_state_value": torch.randn(shape, device=device),
+            "reward": torch.randn(shape, device=device),
             "terminated": done.clone(),
             **{key: optional[key] for key in takes},
         }
@@ -40,8 +40,10 @@ GROUPS = [
         "estimators",
         target=40,
         workloads=[
-            *(estimator(name, 300, 500) for name in ESTIMATORS),
-            *(estimator("GAE", rows, 512, tensor) for rows in (1, 32) for tensor in (False, True)),
+            *(estimator(name, 300, 500, device) for name in ESTIMATORS),
+            *(estimator("GAE", rows, 512, device, tensor) for rows in (1, 32) for tensor in (False, True)),
         ],
+        device=device,
     )
+    for device in devices()
 ]

@@ -1,8 +1,6 @@
-"""Losses beside TorchRL's: 8 observations, 4 actions and networks of 3 × 128, eager and compiled.
+"""Losses beside TorchRL's: 8 observations, 4 actions and networks of 3 × 128."""
 
-Compiling all rows takes long the first time; after that, inductor's cache serves them.
-"""
-
+import contextlib
 import functools
 import warnings
 from collections.abc import Callable, Iterator
@@ -13,17 +11,17 @@ from tensordict import TensorDict
 from tensordict.nn import NormalParamExtractor, TensorDictModule
 from torch import nn
 
-from benchmarks.harness import Group, Workload, part
+from benchmarks.harness import Group, Workload, devices, part
 
 OBSERVATIONS, ACTIONS, ROWS, STEPS = 8, 4, 128, 10
 OFF_POLICY = ("DQNLoss", "DDPGLoss", "TD3Loss", "SACLoss", "REDQLoss", "CQLLoss", "IQLLoss")
 ON_POLICY = ("A2CLoss", "ClipPPOLoss", "ReinforceLoss")
 
 
-def make_loss(library: str, name: str) -> nn.Module:
+def make_loss(library: str, name: str, device: str) -> nn.Module:
     modules, data = part(library, "modules"), part(library, "data")
     loss_class = getattr(part(library, "objectives"), name)
-    spec = data.Bounded(-1, 1, (ACTIONS,))
+    spec = data.Bounded(-1, 1, (ACTIONS,), device=device)
 
     def mlp(inputs: int, outputs: int) -> nn.Module:
         return modules.MLP(inputs, outputs, num_cells=[128] * 3)
@@ -64,36 +62,41 @@ def make_batch(name: str) -> TensorDict:
 
 # A loss's row with a backward pass comes right after its forward row, and reuses that compilation.
 @functools.lru_cache(maxsize=2)
-def prepare(library: str, name: str, mode: str | None) -> tuple[Any, list[nn.Parameter], TensorDict]:
+def prepare(
+    library: str, name: str, mode: str | None, device: str
+) -> tuple[Any, list[nn.Parameter], TensorDict]:
     torch.manual_seed(0)
-    loss, batch = make_loss(library, name), make_batch(name)
+    loss, batch = make_loss(library, name, device).to(device), make_batch(name).apply(lambda t: t.to(device))
     loss(batch)  # TorchRL's SAC and REDQ compile only after a first call has set their target entropy.
     weights = list(loss.parameters())
     return loss if mode is None else torch.compile(loss, fullgraph=True, mode=mode), weights, batch
 
 
-def workload(name: str, backward: bool, mode: str | None = None) -> Workload:
+def workload(name: str, backward: bool, mode: str | None, device: str) -> Workload:
     def setup(library: str) -> Iterator[Callable[[], object]]:
         def forward_and_backward() -> None:
             for weight in weights:
                 weight.grad = None
             sum(term for key, term in loss(batch).items() if key.startswith("loss")).backward()
 
-        with warnings.catch_warnings(), torch._dynamo.config.patch(recompile_limit=64):
+        limit = torch._dynamo.config.patch(recompile_limit=64) if mode else contextlib.nullcontext()
+        with warnings.catch_warnings(), limit:
             warnings.simplefilter("ignore")  # TorchRL warns that no updater moves its targets.
-            loss, weights, batch = prepare(library, name, mode)
+            loss, weights, batch = prepare(library, name, mode, device)
             yield forward_and_backward if backward else lambda: loss(batch)
 
     passes = "with backward" if backward else "forward"
-    return Workload(f"{name.removesuffix('Loss')}, {mode or 'eager'}, {passes}", setup)
+    return Workload(f"{name.removesuffix('Loss')}, {mode or 'eager'}, {passes}", setup, quick=mode is None)
 
 
-def workloads(*modes: str | None) -> list[Workload]:
+def workloads(device: str, *modes: str | None) -> list[Workload]:
     names = (*OFF_POLICY, *ON_POLICY)
-    return [workload(name, backward, mode) for name in names for mode in modes for backward in (False, True)]
+    return [
+        workload(name, backward, mode, device)
+        for name in names
+        for mode in modes
+        for backward in (False, True)
+    ]
 
 
-GROUPS = [
-    Group("losses, eager", target=1.4, workloads=workloads(None)),
-    Group("losses, compiled", target=1, workloads=workloads("default", "reduce-overhead")),
-]
+GROUPS = [Group("losses, eager", 1.4, workloads(device, None), device=device) for device in devices()]

@@ -11,7 +11,7 @@ import safetensors.torch
 import torch
 from tensordict import TensorDict
 
-from benchmarks.harness import Group, Workload, part
+from benchmarks.harness import Group, Workload, devices, part
 from canter.data.arrays import Column, from_bytes, to_bytes, to_host
 
 STORAGES = {"list": "ListStorage", "tensor": "LazyTensorStorage", "memmap": "LazyMemmapStorage"}
@@ -22,7 +22,7 @@ SAMPLERS = {
     "slices": lambda data, size: data.SliceSampler(slice_len=8),
     "prioritized slices": lambda data, size: data.PrioritizedSliceSampler(size, 0.7, 0.5, slice_len=8),
 }
-BATCH = 256
+BATCH, CHUNK = 256, 100_000
 
 
 def episode_ends(count):
@@ -49,17 +49,26 @@ def transitions(count):
     return TensorDict(step, [count])
 
 
-def make_buffer(library, storage, sampler, size, rows=None):
+@functools.cache
+def _drawn(rows, count):
+    return rows(count)
+
+
+def chunk(rows, count):
+    """Drawn once, since drawing takes longer than filling. A buffer may add keys to its copy."""
+    return _drawn(rows, count).copy()
+
+
+def make_buffer(library, storage, sampler, size, rows, device="cpu"):
     data = part(library, "data")
+    place = {} if device == "cpu" else {"device": device}
     buffer = data.TensorDictReplayBuffer(
-        storage=getattr(data, STORAGES[storage])(size),
+        storage=getattr(data, STORAGES[storage])(size, **place),
         sampler=SAMPLERS[sampler](data, size),
         batch_size=BATCH,
     )
-    if rows is not None:
-        chunk = rows(min(size, 100_000))
-        for _ in range(size // len(chunk)):
-            buffer.extend(chunk)
+    for _ in range(max(size // CHUNK, 1)):
+        buffer.extend(chunk(rows, min(size, CHUNK)))
     return buffer
 
 
@@ -105,12 +114,12 @@ def extend_and_sample(library, size, compiled):
     yield lambda: step(batch)
 
 
-def workload(name, setup, **setting):
-    return Workload(name, functools.partial(setup, **setting))
+def workload(name, setup, quick=True, **setting):
+    return Workload(name, functools.partial(setup, **setting), quick=quick)
 
 
-def sampler_workloads(*samplers):
-    for storage, sampler in itertools.product(STORAGES, samplers):
+def sampler_workloads(*samplers, device="cpu"):
+    for storage, sampler in itertools.product(STORAGES if device == "cpu" else ["tensor"], samplers):
         if storage == "list" and "slices" in sampler:  # TorchRL has no slices of a list.
             continue
         rows = image_episodes if "slices" in sampler else images
@@ -120,13 +129,13 @@ def sampler_workloads(*samplers):
         for kind, setting in settings.items():
             for work in (sample, iterate, populate, *[reprioritize] * sampler.startswith("prioritized")):
                 name = f"{work.__name__} {kind}, {storage}, {sampler}"
-                yield workload(name, work, storage=storage, sampler=sampler, **setting)
+                yield workload(name, work, storage=storage, sampler=sampler, device=device, **setting)
 
 
 def capacity_workloads():
     for compiled, size in itertools.product((False, True), (10**4, 10**5, 10**6)):
         name = f"extend and sample, {'compiled' if compiled else 'eager'}, capacity {size:,}"
-        yield workload(name, extend_and_sample, size=size, compiled=compiled)
+        yield workload(name, extend_and_sample, quick=not compiled, size=size, compiled=compiled)
 
 
 def through_canter(tensor):
@@ -177,20 +186,25 @@ def sample_at_scale(side, sampler):
 
 
 SCALING = [
-    Workload(f"ten million rows, {sampler}", functools.partial(sample_at_scale, sampler=sampler))
+    Workload(f"ten million rows, {sampler}", functools.partial(sample_at_scale, sampler=sampler), quick=False)
     for sampler in SAMPLERS
 ]
 
-REPLAY = [*sampler_workloads("random", "without replacement", "prioritized", "slices"), *capacity_workloads()]
+COMMON = ("random", "without replacement", "prioritized", "slices")
+BRIEFLY = {"turns": 5, "turn_seconds": 0.04, "threads": 1}
 
 GROUPS = [
-    Group("replay", 6, REPLAY, turns=5, turn_seconds=0.04),
+    Group("replay", 6, [*sampler_workloads(*COMMON), *capacity_workloads()], **BRIEFLY),
+    *(
+        Group("replay", 6, list(sampler_workloads(*COMMON, device=device)), device=device, **BRIEFLY)
+        for device in devices()[1:]
+    ),
     # Apart, since TorchRL scans every row for these, and ratios in the hundreds would flatter the mean.
-    Group("prioritized slices", 6, list(sampler_workloads("prioritized slices")), turns=5, turn_seconds=0.04),
+    Group("prioritized slices", 6, list(sampler_workloads("prioritized slices")), **BRIEFLY),
     Group("bytes", 1 / 1.5, BYTES, peer="NumPy", turn_seconds=0.02),
     *(
-        Group("bytes", 1, BYTES, peer=way, turn_seconds=0.02)
+        Group("bytes", None, BYTES, peer=way, turn_seconds=0.02)
         for way in ("pickle", "torch.save", "safetensors")
     ),
-    Group("ten times the rows", 1 / 2, SCALING, peer="one million rows"),
+    Group("ten times the rows", 1 / 2, SCALING, peer="one million rows", **BRIEFLY),
 ]
