@@ -51,18 +51,27 @@ class Agent:
         """In a board game, the next move after `moves`, by a search of that many simulations."""
         raise self._cannot("play a board game")
 
+    def generate(self, prompt: Any, *, max_new_tokens: int | None = None, deterministic: bool = True) -> Any:
+        """A language model's completion of a text or of a list of messages; for a list of prompts, a list of them.
+
+        Args:
+            max_new_tokens: by default as in training.
+            deterministic: if false, tokens are drawn as in training, by torch's global generator.
+        """
+        raise self._cannot("write text")
+
     def _cannot(self, what: str) -> UsageError:
         return UsageError(
             f"This agent was trained by {self.config.algorithm}, so it cannot {what}.{self._remedy}"
         )
 
-    def _open_source(self, env: Env | None = None) -> Any:
+    def _open_source(self, env: Env | None = None, reward: Any = None) -> Any:
         """What the agent trained on, or another env. The run's `env_args` apply to its own alone."""
-        if env is None and self._source:
+        if env is None and reward is None and self._source:
             return self._source
         name = self.config.env if env is None else env if isinstance(env, str) else PYTHON_CALLABLE
         own = name.removeprefix("gym:") == self.config.env.removeprefix("gym:")
-        settings = vars(self.config.settings) | ({} if own else {"env_args": {}})
+        settings = with_reward(self.config, reward) | ({} if own else {"env_args": {}})
         return family(self.config.algorithm).open_source(env or self.config.env, settings)
 
     def _evaluate(
@@ -88,7 +97,8 @@ def load(run: str | os.PathLike[str], *, best: bool = False, network: Any = None
             config.settings, interface, users_network(config, network)
         )
     try:
-        policy.load_state_dict(weights)
+        if weights is not None:
+            policy.load_state_dict(weights)
     except RuntimeError as error:
         raise UsageError(
             f"{folder.policy_file(best)} does not fit the network of its config.toml. {error}"
@@ -104,6 +114,7 @@ def evaluate(
     env: Env | None = None,
     best: bool = False,
     network: Any = None,
+    reward: Any = None,
     record: str | None = None,
     video: str | os.PathLike[str] | None = None,
 ) -> Mapping[str, Any]:
@@ -112,6 +123,7 @@ def evaluate(
     Args:
         run: an agent, or a run folder, which `best` and `network` are for as in `load`.
         env: another env with the same spaces; needed again if the run was given a callable.
+        reward: for grpo, another reward; needed again if the run was given a callable.
         record: the id of a new Minari dataset to write these episodes to.
         video: an `.mp4` or `.gif` file to film the first of them into.
     """
@@ -126,7 +138,18 @@ def evaluate(
         else load(run.run if isinstance(run, Agent) else run, best=best, network=network)
     )
     origin = run if isinstance(run, Agent) else agent
-    return agent._evaluate(lambda: origin._open_source(env), episodes, seed, record, video_file)
+    return agent._evaluate(lambda: origin._open_source(env, reward), episodes, seed, record, video_file)
+
+
+def with_reward(config: RunConfig, reward: Any) -> dict[str, Any]:
+    """The run's settings by name, with `reward` in place of the recorded one if it is given."""
+    if reward is None:
+        return vars(config.settings)
+    if not hasattr(config.settings, "reward"):
+        raise UsageError(f"reward= is for grpo, and this run was trained by {config.algorithm}.")
+    if not (isinstance(reward, str) or callable(reward)):
+        raise UsageError(f"reward= takes a callable or a module:callable name, not {reward!r}.")
+    return vars(config.settings) | {"reward": reward}
 
 
 def users_network(config: RunConfig, given: Any) -> Any:

@@ -19,7 +19,7 @@ from canter.algorithms.registry import algorithm_class
 from canter.core.errors import UsageError
 
 FORMAT = 1
-PYTHON_OBJECT = "<object>"  # The `network` of a run that cannot import its torso by itself.
+PYTHON_OBJECT = "<object>"  # A `network` or a `reward` that the run cannot import by itself.
 _DESCRIPTION_KEYS = ("format", "algorithm", "env", "versions")
 _LIBRARIES = ("torch", "tensordict", "numpy", "numba", "gymnasium")
 

@@ -6,8 +6,9 @@ import json
 import os
 import re
 import shlex
+import shutil
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,14 +16,26 @@ import filelock
 import safetensors
 import safetensors.torch
 import torch
+import xxhash
 
+from canter.algorithms.registry import algorithm_entry
 from canter.core.archive import DamagedArchiveError, read_archive, write_archive
-from canter.core.atomic import atomic_write
+from canter.core.atomic import atomic_write, require_disk_space
 from canter.core.errors import UsageError
 from canter.runs.config import FORMAT, RunConfig
 
 _RUN_FILES = ("config.toml", "metrics.jsonl", "policy.safetensors", "best.safetensors", "checkpoint")
 _CHECKPOINT_KIND = "checkpoint"
+_MODEL_FOLDERS = ("model", "best-model")  # Of a policy that has `save_pretrained`: the last, and the best.
+
+
+def checksum(tensors: Mapping[str, torch.Tensor], description: Any = None) -> str:
+    digest = xxhash.xxh3_64(json.dumps(description).encode())
+    for name, tensor in sorted(tensors.items()):
+        digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
+        if tensor.numel():
+            digest.update(tensor.detach().reshape(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()
 
 
 class RunFolder:
@@ -34,6 +47,7 @@ class RunFolder:
     @classmethod
     def new_default(cls, algorithm: str, env: str) -> "RunFolder":
         """A new, empty folder under `runs/`."""
+        env = Path(env).stem if os.path.isfile(env) else env
         stem = f"{algorithm}-{re.sub(r'[^A-Za-z0-9_.-]+', '-', env).strip('-')}"
         Path("runs").mkdir(exist_ok=True)
         for number in itertools.count(1):
@@ -54,14 +68,14 @@ class RunFolder:
         is_seed = self.path.match("seed-*") and len(RunFolder(self.path.parent).runs()) > 1
         return f"canter resume {shlex.quote(str(self.path.parent if is_seed else self.path))}"
 
-    def refuse_if_used(self) -> None:
+    def refuse_if_used(self, further: tuple[str, ...] = ()) -> None:
         if self.runs():
             raise UsageError(
                 f"{self.path} already holds a run. Go on with `{self.resume_command()}`, or choose another --out."
             )
         if self.path.exists() and not self.path.is_dir():
             raise UsageError(f"--out {self.path} is a file. Name a folder.")
-        if taken := [name for name in _RUN_FILES if (self.path / name).exists()]:
+        if taken := [name for name in _RUN_FILES + further if (self.path / name).exists()]:
             raise UsageError(
                 f"{self.path} already holds {taken[0]}, which a run would overwrite. Choose another --out."
             )
@@ -74,7 +88,9 @@ class RunFolder:
                 f"The folder {self.path} cannot be made: {error.strerror}. Choose another --out."
             ) from None
         with self.locked():
-            self.refuse_if_used()
+            self.refuse_if_used(
+                _MODEL_FOLDERS if algorithm_entry(config.algorithm).family == "prompts" else ()
+            )
             self.write_config(config)
 
     @contextlib.contextmanager
@@ -168,22 +184,31 @@ class RunFolder:
         return self.path / ("best.safetensors" if best else "policy.safetensors")
 
     def save_policy(self, policy: Any, frames: int, best_return: float | None = None) -> None:
-        """Write the last policy or, with the return that it got, the best one."""
-        best = best_return is not None
-        tensors = {
-            name: tensor.cpu().clone(memory_format=torch.contiguous_format)
-            for name, tensor in policy.state_dict().items()
-        }
-        # One entry, because safetensors writes several in a changing order.
-        description = json.dumps(
-            {"format": FORMAT, "frames": frames, "interface": policy.interface.to_json()}
-            | ({"return": best_return} if best else {})
-        )
-        with atomic_write(self.policy_file(best)) as file:
-            file.write(safetensors.torch.save(tensors, {"canter": description}))
+        """Write the last policy or, with the return that it got, the best one.
 
-    def read_policy(self, best: bool) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
+        One that has `save_pretrained` keeps its weights in a folder of its own, and the file only describes it.
+        """
+        best = best_return is not None
+        description = {"format": FORMAT, "frames": frames, "interface": policy.interface.to_json()}
+        description |= {"return": best_return} if best else {}
+        tensors = {}
+        if hasattr(policy, "save_pretrained"):
+            description["model"] = _replace_model(policy, self.path / _MODEL_FOLDERS[best])
+        else:
+            tensors = {
+                name: tensor.cpu().clone(memory_format=torch.contiguous_format)
+                for name, tensor in policy.state_dict().items()
+            }
+        description["checksum"] = checksum(tensors, description)
+        with atomic_write(self.policy_file(best)) as file:
+            # One entry, because safetensors writes several in a changing order.
+            file.write(safetensors.torch.save(tensors, {"canter": json.dumps(description)}))
+
+    def read_policy(self, best: bool) -> tuple[dict[str, Any], dict[str, torch.Tensor] | None]:
+        """The interface and the weights; or None, where the interface names the `folder` that holds them."""
         description, tensors = self._read_policy_file(best)
+        if "model" in description:
+            return description["interface"] | {"folder": str(self.path / _MODEL_FOLDERS[best])}, None
         return description["interface"], tensors
 
     def best_return(self) -> float | None:
@@ -204,7 +229,15 @@ class RunFolder:
             with safetensors.safe_open(path, "pt") as file:
                 description = json.loads(file.metadata()["canter"])
                 tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
-        except (safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
+            if description["format"] <= FORMAT:
+                stored = description.pop("checksum", None)  # Early runs have none.
+                if stored is not None and stored != checksum(tensors, description):
+                    raise ValueError("it does not match its checksum")
+                if "model" in description:
+                    path = self.path / _MODEL_FOLDERS[best]
+                    if description["model"] != _model_checksum(path):
+                        raise ValueError("its weights do not match their checksum")
+        except (safetensors.SafetensorError, FileNotFoundError, KeyError, TypeError, ValueError) as error:
             remedy = "Leave out --best." if best else f"`canter resume {self.path}` writes it again."
             raise UsageError(f"{path} is damaged ({error}). {remedy}") from None
         if description["format"] > FORMAT:
@@ -212,3 +245,35 @@ class RunFolder:
                 f"{path} has format {description['format']}, and this canter reads up to {FORMAT}. Upgrade canter."
             )
         return description, tensors
+
+
+def _replace_model(policy: Any, folder: Path) -> str:
+    """Write the folder and return its checksum. Within a run only one file differs, so the change is atomic."""
+    partial = folder.with_name(f".{folder.name}.partial")  # The run's lock makes it ours.
+    shutil.rmtree(partial, ignore_errors=True)
+    require_disk_space(folder.parent, sum(weight.nbytes for weight in policy.parameters()), str(folder))
+    try:
+        policy.save_pretrained(partial)
+        files = [path for path in partial.rglob("*") if path.is_file()]
+        for path in files:
+            shutil.copymode(partial / "config.json", path)  # safetensors lets only the owner read.
+            with path.open("ab") as file:
+                os.fsync(file.fileno())
+        digest = _model_checksum(partial)
+        if not folder.exists():
+            partial.rename(folder)
+            return digest
+        for path in files:
+            (target := folder / path.relative_to(partial)).parent.mkdir(exist_ok=True)
+            path.replace(target)
+        return digest
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def _model_checksum(folder: Path) -> str:
+    digest = xxhash.xxh3_64()
+    with (folder / "model.safetensors").open("rb") as file:
+        while chunk := file.read(1 << 20):
+            digest.update(chunk)
+    return digest.hexdigest()

@@ -44,7 +44,7 @@ def import_callable(path: str) -> Callable[..., Any]:
     except AttributeError:
         raise UsageError(f"{module_name} has no {name!r}.{suggest(name, dir(module))}") from None
     if not callable(found):
-        raise UsageError(f"{path} is a {type(found).__name__}. Name a function or a class that makes one.")
+        raise UsageError(f"{path} is a {type(found).__name__}. Name a function or a class.")
     return found
 
 
