@@ -80,16 +80,14 @@ class PPO(OnPolicy):
         columns = self.with_advantages(batch, settings.gae_lambda, steps_per_row)
         count = len(columns["advantage"])
         # Minibatches are made equal in size, so that no update rests on a few rows that were left over.
-        minibatches = min(math.ceil(count * steps_per_row / settings.minibatch_size), count)
+        parts = min(math.ceil(self.ranks.size * count * steps_per_row / settings.minibatch_size), count)
         steps = []
         for _ in range(settings.epochs):
             order = self.rng.permutation(count)
-            for index in range(minibatches):
-                steps.append(
-                    self.step(
-                        columns, order[index * count // minibatches : (index + 1) * count // minibatches]
-                    )
-                )
+            minibatches = [order[i * count // parts : (i + 1) * count // parts] for i in range(parts)]
+            is_shared = settings.normalize_advantage and self.ranks.size > 1
+            ready = self.standardized(columns, minibatches, unbiased=True) if is_shared else columns
+            steps += [self.step(ready, rows) for rows in minibatches]
         return self.summarize(steps, _FIGURES)
 
 

@@ -1,6 +1,7 @@
 """Collectors, which iterate over batches of steps."""
 
 from canter.collectors.multi import MultiAsyncCollector, MultiSyncCollector
+from canter.collectors.remote import RayCollector
 from canter.collectors.single import Collector
 
-__all__ = ["Collector", "MultiAsyncCollector", "MultiSyncCollector"]
+__all__ = ["Collector", "MultiAsyncCollector", "MultiSyncCollector", "RayCollector"]

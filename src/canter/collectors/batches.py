@@ -75,6 +75,11 @@ class TrajectoryIds:
         """The following steps of `source`, or of all sources, begin new episodes."""
         self._running = {other: ids for other, ids in self._running.items() if source not in (None, other)}
 
+    def restart_rows(self, source: int, rows: np.ndarray) -> None:
+        """The following steps of the source's rows that the flags `rows` mark begin new episodes."""
+        if source in self._running:
+            self._running[source][rows] = self._take(int(rows.sum()))
+
     def state_dict(self) -> dict[str, Any]:
         return {"next": self._next, "running": [[key, ids.tolist()] for key, ids in self._running.items()]}
 

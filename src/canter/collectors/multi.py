@@ -24,7 +24,9 @@ from canter.envs.batched import MakeEnv
 
 
 class _MultiCollector(BaseCollector):
-    _is_sync: ClassVar[bool]
+    _is_sync: bool
+    _member: ClassVar[type[Member]] = Member
+    _open_pool: Callable[..., Any] = WorkerPool
 
     def __init__(
         self,
@@ -42,7 +44,7 @@ class _MultiCollector(BaseCollector):
             raise UsageError(f'cat_results is "stack", 0 or -1, not {cat_results!r}.')
         self._cat_results = cat_results if self._is_sync and self.replay_buffer is None else None
         require_initialised(self.policy)
-        self._pool = WorkerPool(self._members(create_env_fn, create_env_kwargs), timeout)
+        self._pool = self._open_pool(self._members(create_env_fn, create_env_kwargs), timeout=timeout)
         self.num_workers = count = len(self._pool)
         try:
             self._worker_form, *others = self._pool.call_each("form")
@@ -57,7 +59,7 @@ class _MultiCollector(BaseCollector):
             self._pool.close()
             raise
         groups = [range(count)] if self._is_sync else [[worker] for worker in range(count)]
-        self._teams = [Team(self._pool, workers, self._worker_form.rows) for workers in groups]
+        self._teams = [self._make_team(workers) for workers in groups]
         # The teams that were started, oldest first, each with its batch once that has arrived.
         self._started: dict[int, Record | None] = {}
         self._was_interrupted = False
@@ -68,6 +70,9 @@ class _MultiCollector(BaseCollector):
                 "The policy is no nn.Module, so workers keep the copy they began with.", stacklevel=2
             )
         super().update_policy_weights_(policy_or_weights)
+
+    def _make_team(self, workers: Sequence[int]) -> Any:
+        return Team(self._pool, workers, self._worker_form.rows)
 
     def _members(self, envs: Any, kwargs: Any) -> list[Callable[[], Member]]:
         if (
@@ -82,7 +87,7 @@ class _MultiCollector(BaseCollector):
         policy = None if self._policy_factory else self.policy
         return [
             functools.partial(
-                Member, env, arguments, policy, self._policy_factory, self._rollout_options, seed
+                self._member, env, arguments, policy, self._policy_factory, self._rollout_options, seed
             )
             for env, arguments, seed in zip(envs, kwargs, process_streams.fresh_seeds(len(envs)), strict=True)
         ]

@@ -133,7 +133,7 @@ class Member:
     def restart(self) -> None:
         self._rollouts.flat.restart()
 
-    def set_seed(self, seed: int, static_seed: bool) -> int:
+    def set_seed(self, seed: int, static_seed: bool = False) -> int:
         process_streams.seed_process(seed)
         return self._rollouts.set_seed(seed, static_seed)
 

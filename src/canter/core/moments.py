@@ -53,6 +53,31 @@ class RunningMoments:
         dtype = np.float64 if values.dtype == np.float64 else np.float32
         return np.ascontiguousarray(values, dtype).reshape(-1, len(self._mean))
 
+    def packed(self) -> np.ndarray:
+        """The count, the mean and the variance in one new vector, which can travel between processes."""
+        return np.concatenate([[self.count], self._mean, self._variance])
+
+    def unpack(self, packed: np.ndarray) -> None:
+        self.count, self._mean[:], self._variance[:] = _parts(packed)
+
+    def absorb(self, packed: np.ndarray) -> None:
+        """Add the rows that `packed` describes."""
+        count, mean, variance = _parts(packed)
+        if count:
+            share, gap = count / (self.count + count), mean - self._mean
+            self._variance[:] = (1 - share) * (self._variance + share * gap * gap) + share * variance
+            self._mean += share * gap
+            self.count += count
+
+    def since(self, earlier: np.ndarray) -> np.ndarray:
+        """The `packed` moments of the rows that were added, without decay, after `packed()` gave `earlier`."""
+        count, mean, variance = _parts(earlier)
+        if not (added := self.count - count):
+            return np.zeros_like(earlier)
+        gap, ratio = self._mean - mean, count / added
+        new_variance = self._variance + ratio * (self._variance - variance - (1 + ratio) * gap * gap)
+        return np.concatenate([[added], self._mean + ratio * gap, np.maximum(new_variance, 0)])
+
     def state_dict(self) -> dict[str, torch.Tensor]:
         variance, count = self._variance.reshape(self.shape), np.array(self.count)
         return {
@@ -70,6 +95,11 @@ class RunningMoments:
             state[name].cpu().numpy().ravel() for name in ("mean", "variance")
         )
         self.count = float(state["count"])
+
+
+def _parts(packed: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
+    mean, variance = packed[1:].reshape(2, -1)
+    return float(packed[0]), mean, variance
 
 
 @kernel

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -43,6 +43,7 @@ class FusedAdam:
             raise UsageError(f"max_grad_norm must be positive, or None for no clipping, not {max_grad_norm}.")
         self.lr, self.eps, self.betas, self.max_grad_norm = lr, eps, betas, max_grad_norm
         self.steps, self._pinned = 0, pinned
+        self.share: Callable[[list[torch.Tensor]], None] | None = None  # Averages gradients over processes.
         self._shapes = [parameter.shape for parameter in self.parameters]
         # Each parameter starts on a cache line, which BLAS reads and writes faster.
         lengths = [-(-shape.numel() // _CACHE_LINE) * _CACHE_LINE for shape in self._shapes]
@@ -56,6 +57,8 @@ class FusedAdam:
         """Clip and step. Returns the norm of the gradient before clipping."""
         if not self._pinned and self._current_addresses() != self._addresses:
             self._adopt()
+        if self.share:
+            self.share([self.gradients])
         self.steps += 1
         beta1, beta2 = self.betas
         return _clip_and_step(

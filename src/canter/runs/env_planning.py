@@ -2,14 +2,17 @@
 
 import dataclasses
 import itertools
+import os
 import warnings
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from canter.algorithms.common.interface import Interface
 from canter.algorithms.registry import algorithm_class, require_fit
+from canter.core.ranks import rank_count
 from canter.fused.threads import thread_count, usable_cores
 from canter.runs.machine import choose_backend, choose_device, require_memory
+from canter.runs.scaling import evenly_spread
 
 if TYPE_CHECKING:
     from canter.runs.sources import EnvSource
@@ -27,22 +30,33 @@ def plan_in_env(
     obstacle = kind.why_not_fused(settings, interface)
     device = choose_device(settings.device, needs_torch=obstacle is not None)
     backend, reason = choose_backend(settings.backend, device, obstacle)
-    whole_envs = -(-settings.num_envs // source.rows_per_env) * source.rows_per_env
-    settings = dataclasses.replace(settings, device=device, backend=backend, num_envs=whole_envs)
+    settings = evenly_spread(
+        dataclasses.replace(settings, device=device, backend=backend), source.rows_per_env
+    )
     settings = kind.reconciled(settings, given)
-    settings = dataclasses.replace(settings, threads=settings.threads or _threads(kind, settings, interface))
+    neighbours = (
+        int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if rank_count() > 1 else 1
+    )  # Ranks on this machine.
+    threads = min(_threads(kind, settings, interface), max(usable_cores() // neighbours, 1))
+    settings = dataclasses.replace(settings, threads=settings.threads or threads)
 
     weights = sum(a * b for a, b in itertools.pairwise(_layer_sizes(settings, interface)))
     require_memory(4 * _COPIES_OF_WEIGHTS * weights, "--hidden")
     if getattr(settings, "recurrent", False):  # A square matrix for each of three gates.
         require_memory(4 * _COPIES_OF_WEIGHTS * 3 * settings.memory_size**2, "--memory-size")
-    require_memory(*kind.memory_needed(settings, interface))
-    require_memory(source.least_memory(settings), "--num-envs or --workers")
+    here = dataclasses.replace(settings, num_envs=settings.num_envs // rank_count() * neighbours)
+    require_memory(*kind.memory_needed(here, interface))
+    if ray := getattr(
+        settings, "ray", None
+    ):  # An actor steps its envs itself, and perhaps on another machine.
+        here = dataclasses.replace(here, workers=0)
+    if ray in (None, "local"):
+        require_memory(source.least_memory(here), "--num-envs or --workers")
     if getattr(settings, "warmup_frames", 0) >= (settings.frames or 1):
         warnings.warn(
             "--warmup-frames is no less than --frames, so this run will learn nothing.", stacklevel=5
         )
-    return settings, [note for note in (source.note(settings), reason) if note]
+    return settings, [note for note in (source.note(here), reason) if note]
 
 
 def _threads(kind: Any, settings: Any, interface: Interface) -> int:

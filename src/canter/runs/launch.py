@@ -11,12 +11,14 @@ from canter.algorithms.common.options import options_of, read_options
 from canter.algorithms.registry import ALGORITHMS, algorithm_class
 from canter.core.errors import UsageError
 from canter.core.jit import load_compiler
+from canter.core.ranks import Ranks, joined_ranks
 from canter.fused.threads import limited_threads
 from canter.runs.agent import Agent, Env, users_network
 from canter.runs.config import PYTHON_OBJECT, RunConfig, read_config_file
 from canter.runs.folder import RunFolder
 from canter.runs.planning import fit_to_this_machine, plan_run
 from canter.runs.progress import Reporter
+from canter.runs.scaling import made_algorithm, own_settings, ranks_for
 from canter.runs.source import Source, family
 from canter.runs.streams import private_streams
 from canter.runs.training import Callback, Training
@@ -59,11 +61,12 @@ def train(
     given = read_config_file(Path(config).expanduser(), algorithm) if config else {}
     given |= read_options(kind.Settings, settings, algorithm)
     seed_list = None if seeds is None else _checked_seeds(kind, seeds, settings)
+    ranks = ranks_for(algorithm, given.get("ray"))
     if out is not None:
-        RunFolder(out).refuse_if_used()
+        ranks.led(RunFolder(out).refuse_if_used)
     with private_streams():
         source = family(algorithm).open_source(env, given)
-    planned, notes = plan_run(algorithm, source, given)
+    planned, notes = ranks.led(plan_run, algorithm, source, given)
     configs = [planned] if seed_list is None else [planned.changed(seed=seed) for seed in seed_list]
 
     agents: list[Agent] = []
@@ -71,17 +74,11 @@ def train(
     for index, run in enumerate(configs):
         with _built(run, source, network, fresh=True) as built:
             # Only now that nothing can be refused any more, and for all seeds, so that `resume` finds each.
-            folders = folders or _create_folders(out, configs, seed_list is not None)
-            with folders[index].locked():
-                reporter = _announce(run, folders[index], notes, progress)
-                agents.append(
-                    _finish(
-                        Training(built, source, folders[index], reporter, callback),
-                        run,
-                        source,
-                        folders[index],
-                    )
-                )
+            folders = folders or ranks.led(_create_folders, out, configs, seed_list is not None)
+            with _locked(folder := folders[index], ranks):
+                reporter = _announce(run, folder, notes, progress, ranks)
+                training = Training(built, source, folder, reporter, callback, ranks)
+                agents.append(_finish(training, run, source, folder))
         notes = []
     return agents[0] if seeds is None else agents
 
@@ -104,8 +101,8 @@ def resume(
         env: the callable that `train` was given, if it was given one. Likewise `network`.
     """
     _check_callback(callback)
-    folder = RunFolder(run)
-    if (runs := folder.runs()) and runs[0] is not folder:
+    folder, ranks = RunFolder(run), joined_ranks()
+    if (runs := ranks.led(folder.runs)) and runs[0].path != folder.path:
         return [
             resume(
                 each.path,
@@ -118,24 +115,25 @@ def resume(
             )
             for each in runs
         ]
-    stored = folder.read_config()
+    stored = ranks.led(folder.read_config)
+    ranks_for(stored.algorithm, getattr(stored.settings, "ray", None))
     if isinstance(env, str) and env != stored.env:
         raise UsageError(
             f"This run trains on {stored.env}. To carry its agent over to {env}, train with --init-from."
         )
-    with folder.locked():
+    with _locked(folder, ranks):
         lengths = {
             name: value for name, value in (("frames", frames), ("minutes", minutes)) if value is not None
         }
         changes = algorithm_class(stored.algorithm).lengthened(stored.settings, **lengths) if lengths else {}
         lengthened = stored.changed(**changes)
-        config, notes = fit_to_this_machine(lengthened)
-        checkpoint = folder.load_checkpoint(set_aside=True)
+        config, notes = ranks.led(fit_to_this_machine, lengthened)
+        checkpoint = ranks.led(lambda: folder.load_checkpoint(set_aside=True))
         with private_streams():
             source = family(config.algorithm).open_source(env or config.env, vars(config.settings))
         with _built(config, source, network, fresh=checkpoint is None) as built:
-            reporter = _announce(config, folder, notes, progress)
-            training = Training(built, source, folder, reporter, callback)
+            reporter = _announce(config, folder, notes, progress, ranks)
+            training = Training(built, source, folder, reporter, callback, ranks)
             if checkpoint is not None:
                 training.restore(checkpoint)
                 del checkpoint  # It maps a file that the run will delete.
@@ -144,28 +142,35 @@ def resume(
                 if built.frames > built.total_frames:
                     raise UsageError(f"--frames is the new total, and this run already has {built.frames:,}.")
                 training.position.reached_target = False
-                folder.write_config(lengthened)
+                ranks.led(folder.write_config, lengthened)
             return _finish(training, config, source, folder)
+
+
+@contextlib.contextmanager
+def _locked(folder: RunFolder, ranks: Ranks) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        ranks.led(stack.enter_context, folder.locked())
+        yield
 
 
 @contextlib.contextmanager
 def _built(config: RunConfig, source: Source, network: Any, fresh: bool) -> Iterator[Algorithm]:
     """The algorithm, with the run's own random streams and thread counts for as long as the block lasts."""
-    settings = config.settings
+    ranks = joined_ranks()
+    settings = own_settings(config.settings, ranks)
     torso = users_network(config, network)
     start = None
     if fresh and settings.init_from:
         origin = RunFolder(settings.init_from)
-        activation = getattr(origin.read_config().settings, "activation", None)
-        if (start := origin.load_checkpoint()) is None:
+        activation = getattr(ranks.led(origin.read_config).settings, "activation", None)
+        if (start := ranks.led(origin.load_checkpoint)) is None:
             raise UsageError(f"--init-from {origin.path} has no checkpoint yet.")
     load_compiler()
     with (
         private_streams(settings.seed),
         limited_threads(*source.thread_limits(config.algorithm, settings)),
-        contextlib.closing(source.make_task(settings)) as task,
+        made_algorithm(config.algorithm, settings, source, torso, ranks) as algorithm,
     ):
-        algorithm = algorithm_class(config.algorithm)(settings, task, torso)
         if start:
             algorithm.start_from(start.pop("algorithm"))
             # The weights fit, but would compute something else.
@@ -195,11 +200,18 @@ def _create_folders(out: Location | None, configs: list[RunConfig], by_seed: boo
     return folders
 
 
-def _announce(config: RunConfig, folder: RunFolder, notes: list[str], progress: bool) -> Reporter:
-    reporter, settings = Reporter(progress, ALGORITHMS[config.algorithm].unit), config.settings
+def _announce(
+    config: RunConfig, folder: RunFolder, notes: list[str], progress: bool, ranks: Ranks
+) -> Reporter:
+    reporter, settings = (
+        Reporter(progress and not ranks.rank, ALGORITHMS[config.algorithm].unit),
+        config.settings,
+    )
     for note in notes:
         reporter.note(note)
-    how = f"{settings.backend} backend, {settings.device}"
+    how = f"{settings.backend} backend, {settings.device}" + f", {ranks.size} ranks" * (ranks.size > 1)
+    if getattr(settings, "ray", None):
+        how += f", {settings.workers} Ray actors"
     reporter.note(f"Training {config.algorithm} on {config.env} into {folder.path}: {how}.")
     return reporter
 
@@ -213,7 +225,7 @@ def _finish(training: Training, config: RunConfig, source: Source, folder: RunFo
         "backend": config.settings.backend,
         "frames": training.algorithm.frames,
         "updates": training.algorithm.updates,
-        "train_seconds": training.position.seconds,
+        "train_seconds": training.ranks.led(lambda: training.position.seconds),
         "return": training.evaluate(agent.policy)["return"] if source.can_evaluate else None,
     }
     return agent

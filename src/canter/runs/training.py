@@ -12,8 +12,10 @@ import torch
 
 from canter.algorithms.common.algorithm import Algorithm
 from canter.core.errors import UsageError
+from canter.core.ranks import ALONE, Ranks
 from canter.runs.folder import RunFolder
 from canter.runs.progress import Reporter
+from canter.runs.scaling import own_part, with_other_ranks
 from canter.runs.signals import deferred_interrupts
 from canter.runs.source import Source
 from canter.runs.streams import load_streams, private_streams, save_streams
@@ -43,7 +45,7 @@ class _Position:
 
 
 class Training:
-    """Drives an algorithm, and writes its run folder."""
+    """Drives an algorithm, and writes its run folder. Of several `ranks`, the first evaluates and writes."""
 
     def __init__(
         self,
@@ -52,8 +54,9 @@ class Training:
         folder: RunFolder,
         reporter: Reporter,
         callback: Callback | None,
+        ranks: Ranks = ALONE,
     ) -> None:
-        self.algorithm, self.position = algorithm, _Position()
+        self.algorithm, self.position, self.ranks = algorithm, _Position(), ranks
         self._source, self._folder, self._reporter, self._callback = source, folder, reporter, callback
         self._settings = settings = algorithm.settings
         total = algorithm.total_frames
@@ -66,12 +69,14 @@ class Training:
 
     def run(self) -> None:
         """Train until the frames are spent, the target is reached or the callback says stop."""
-        algorithm, position = self.algorithm, self.position
+        algorithm, position, on_any_rank = self.algorithm, self.position, self.ranks.any
         with deferred_interrupts() as interrupted, self._reporter, self._tensorboard():
-            position.rows = self._folder.keep_metrics(position.rows)
+            position.rows = self.ranks.led(self._folder.keep_metrics, position.rows)
             self._save()
             stop, now = position.reached_target, time.perf_counter()
-            while not (stop or interrupted.is_set() or algorithm.frames >= algorithm.total_frames):
+            while not (
+                stop or on_any_rank(interrupted.is_set()) or algorithm.frames >= algorithm.total_frames
+            ):
                 start, before = now, algorithm.frames
                 if figures := algorithm.update(algorithm.next_batch()):
                     position.figures = self._finite(figures)
@@ -86,13 +91,15 @@ class Training:
                 ):
                     stop = self._log(evaluates)
                     now = time.perf_counter()
-                if now > self._next_save or self._passed(self._settings.checkpoint_every, before):
+                if on_any_rank(now > self._next_save) or self._passed(
+                    self._settings.checkpoint_every, before
+                ):
                     self._save()
                 if now > self._reporter.next_draw:
                     self._draw()
             self._save()
             self._draw()
-            if interrupted.is_set():
+            if on_any_rank(interrupted.is_set()):
                 self._reporter.note(
                     f"Saved at {self._reporter.unit} {algorithm.frames:,}. "
                     f"Go on with: {self._folder.resume_command()}"
@@ -105,13 +112,17 @@ class Training:
         return copy.deepcopy(policy, {id(policy.interface): policy.interface}).cpu().eval()
 
     def evaluate(self, policy: Any) -> dict[str, Any]:
-        return self._source.evaluate(policy, self._settings.eval_episodes, self._settings.seed)
+        return self.ranks.led(
+            self._source.evaluate, policy, self._settings.eval_episodes, self._settings.seed
+        )
 
     def restore(self, checkpoint: dict[str, Any]) -> None:
-        self.algorithm.load_state_dict(checkpoint["algorithm"])
+        state, streams = own_part(checkpoint, self.algorithm, self.ranks)
+        self.algorithm.load_state_dict(state)
         self.position = _Position(**checkpoint["position"])
-        self.position.best_score = self._folder.best_return()
-        load_streams(checkpoint["streams"])
+        self.position.best_score = self.ranks.led(self._folder.best_return)
+        if streams:
+            load_streams(streams)
 
     def _passed(self, every: int | None, before: int) -> bool:
         return every is not None and self.algorithm.frames // every > before // every
@@ -133,16 +144,23 @@ class Training:
             row |= {name: figures[name] for name in figures if name not in ("return", "std", "episodes")}
             if position.best_score is None or score > position.best_score:
                 position.best_score = score
-                self._folder.save_policy(policy, algorithm.frames, best_return=score)
+                self.ranks.led(self._folder.save_policy, policy, algorithm.frames, score)
             position.reached_target = self._settings.stop_at is not None and score >= self._settings.stop_at
         position.score = row.get("return", row.get("eval_return", position.score))
-        self._folder.append_metrics(row)
+        self.ranks.led(self._folder.append_metrics, row)
         position.rows += 1
         for name, value in row.items() if self._board else ():
             self._board.add_scalar(name, value, algorithm.frames)
         return position.reached_target | self._callback_stops(row)
 
     def _callback_stops(self, row: dict[str, Any]) -> bool:
+        try:
+            return self.ranks.led(self._ask_callback, row)
+        except Exception:
+            self._save()
+            raise
+
+    def _ask_callback(self, row: dict[str, Any]) -> bool:
         if self._callback is None:
             return False
         try:
@@ -150,9 +168,6 @@ class Training:
                 answer = self._callback(row)
         except StopIteration:
             return True
-        except Exception:
-            self._save()
-            raise
         return answer is not None and not answer
 
     def _save(self) -> None:
@@ -165,13 +180,17 @@ class Training:
             "position": dataclasses.asdict(self.position),
             "streams": save_streams(),
         }
-        self._folder.save_checkpoint(state, algorithm.frames)
-        self._folder.save_policy(algorithm.policy(), algorithm.frames)
-        algorithm.save_outputs(self._folder.path)
+        self.ranks.led(self._write, with_other_ranks(state, self.ranks))
         self._saved_frames = algorithm.frames
         if self._settings.checkpoint_every is None:
             now = time.perf_counter()
             self._next_save = now + max(_SECONDS_BETWEEN_CHECKPOINTS, _WORK_PER_SAVING * (now - start))
+
+    def _write(self, checkpoint: dict[str, Any]) -> None:
+        algorithm = self.algorithm
+        self._folder.save_checkpoint(checkpoint, algorithm.frames)
+        self._folder.save_policy(algorithm.policy(), algorithm.frames)
+        algorithm.save_outputs(self._folder.path)
 
     def _draw(self) -> None:
         self._reporter.draw(
@@ -197,7 +216,7 @@ class Training:
         )
 
     def _tensorboard(self) -> contextlib.AbstractContextManager[Any]:
-        if not self._settings.tensorboard:
+        if not self._settings.tensorboard or self.ranks.rank:
             return contextlib.nullcontext()
         from torch.utils.tensorboard import SummaryWriter
 

@@ -27,6 +27,11 @@ class EpisodeLog:
         self._ended[:] = 0
         return {"episodes": int(count), "return": returns / count, "length": lengths / count} if count else {}
 
+    def absorb(self, drained: dict[str, float]) -> None:
+        """Count the episodes that another log's `drain` gave."""
+        if drained:
+            self._ended += drained["episodes"] * np.array([1, drained["return"], drained["length"]])
+
     def restart(self) -> None:
         self._running[:] = 0
 

@@ -17,6 +17,7 @@ class TorchAdam:
     def __init__(self, parameters: Iterable[nn.Parameter], lr: float, settings: RunSettings) -> None:
         self.parameters = [parameter for parameter in parameters if parameter.requires_grad]
         self.max_grad_norm = settings.max_grad_norm
+        self.share: Callable[[list[Tensor]], None] | None = None
         device = self.parameters[0].device
         # As a tensor, the rate can change without a new compilation or a new CUDA graph.
         self._rate = torch.tensor(lr, device=device)
@@ -46,6 +47,10 @@ class TorchAdam:
 
     def step(self) -> Tensor:
         """Clip and step. Returns the norm of the gradient before clipping."""
+        if self.share:  # Another process may have used a weight that this one did not.
+            for parameter in self.parameters:
+                parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+            self.share([parameter.grad for parameter in self.parameters if parameter.grad is not None])
         gradients = [parameter.grad for parameter in self.parameters if parameter.grad is not None]
         norm = nn.utils.get_total_norm(gradients, foreach=True if gradients[0].device.type != "mps" else None)
         if self.max_grad_norm is not None:

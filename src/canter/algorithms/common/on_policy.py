@@ -19,15 +19,19 @@ from canter.algorithms.common.options import setting
 from canter.algorithms.common.settings import Settings
 from canter.algorithms.common.task import Task
 from canter.core import arrays
+from canter.core.ranks import ALONE, Ranks
 from canter.core.record import FlatPolicy, Record, next_key, wrap
 from canter.envs import InitTracker
 from canter.fused.acting import CategoricalActing, GaussianActing
 from canter.fused.mlp import FusedMLP
 from canter.fused.policy_gradient import FusedPolicyGradient
 from canter.modules import ActorValueOperator, ValueOperator, set_recurrent_mode
+from canter.objectives.statistics import log_prob
+from canter.objectives.step import Step
 from canter.objectives.value.functional import generalized_advantage_estimate
 
 _ROWS_PER_EVALUATION = 512  # Of the critic, so that a rollout of images never lies in memory as floats.
+_LEAST_DEVIATION = 1e-6  # Of advantages, as in ClipPPOLoss.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,10 +46,15 @@ class OnPolicySettings(Settings):
     )
     recurrent: bool = setting(False, "give the networks a GRU, for envs that need memory")
     memory_size: int = setting(64, "width of the GRU", at_least=1)
+    ray: str | None = setting(
+        None, "collect in --workers Ray actors (2 by default): local, auto or a cluster's HOST:PORT"
+    )
 
 
 class OnPolicy(EnvAlgorithm):
     """The actor and the critic are separate MLPs, behind one shared torso and memory where there are any."""
+
+    ranks = ALONE
 
     def __init__(self, settings: Any, task: Task, network: Any) -> None:
         super().__init__(settings, task, network)
@@ -120,6 +129,23 @@ class OnPolicy(EnvAlgorithm):
     def fused_options(self) -> dict[str, Any]:
         """The arguments that make `FusedPolicyGradient` the gradient of that loss."""
 
+    def share_updates(self, ranks: Ranks) -> None:
+        """From now on, make each update together with the other ranks, from the first one's weights."""
+        self.ranks, self.optimizer.share = ranks, ranks.average
+        weights = ranks.led(lambda: {name: value.cpu() for name, value in self.networks.state_dict().items()})
+        self.networks.load_state_dict(weights)
+        self.objective.normalize_advantage = False  # That takes the rows of all ranks: see `standardized`.
+
+    def standardized(self, columns: Record, minibatches: Sequence[np.ndarray], unbiased: bool) -> Record:
+        """`columns` with the advantages of each minibatch standardised over its rows on all ranks."""
+        advantage = columns["advantage"].astype(np.float64)
+        parts = [advantage[rows] for rows in minibatches]
+        totals = self.ranks.sum([(part.size, part.sum(), np.square(part).sum()) for part in parts])
+        for rows, part, (count, total, squares) in zip(minibatches, parts, totals, strict=True):
+            variance = max(squares - total * total / count, 0) / (count - unbiased)
+            advantage[rows] = (part - total / count) / max(np.sqrt(variance), _LEAST_DEVIATION)
+        return columns | {"advantage": advantage.astype(np.float32)}
+
     def next_batch(self) -> Record:
         self._frames_before = self.frames
         self.optimizer.lr = self.schedule(self.settings.lr, self.settings.lr_schedule, self.frames)
@@ -138,9 +164,14 @@ class OnPolicy(EnvAlgorithm):
         ends[:, -1] = True
         next_value[ends] = self._values({key: batch[next_key(key)][ends] for key in self._input_keys})
         reward = self.task.scaled(batch["next", "reward"])
-        advantage, target = generalized_advantage_estimate(
-            self.settings.gamma, lmbda, value, next_value, reward, done, terminated
-        )
+        outcomes = (value, next_value, reward, done, terminated)
+        if self.settings.ray:  # Older weights acted. The update goes on as if the present ones had.
+            present = self._log_probs(batch)
+            log_ratio = (present - batch["action_log_prob"])[..., None]
+            advantage, target = vtrace(self.settings.gamma, lmbda, log_ratio, *outcomes)
+            batch = batch | {"action_log_prob": present}
+        else:
+            advantage, target = generalized_advantage_estimate(self.settings.gamma, lmbda, *outcomes)
         kept = {
             key: batch[key]
             for key in (*self._input_keys, "action", "action_log_prob", "action_mask")
@@ -165,15 +196,23 @@ class OnPolicy(EnvAlgorithm):
     def summarize(self, steps: Sequence[Mapping[str, Any]], names: Sequence[str]) -> dict[str, float]:
         """The mean of each named figure over `steps`."""
         means = {name: float(sum(figures[name] for figures in steps)) / len(steps) for name in names}
-        return means | {"explained_variance": self._explained_variance, "lr": self.optimizer.lr}
+        means["explained_variance"] = self._explained_variance
+        if self.ranks.size > 1:  # All ranks must see the same figures, to stop together if one is NaN.
+            means = dict(
+                zip(means, (self.ranks.sum([*means.values()]) / self.ranks.size).tolist(), strict=True)
+            )
+        return means | {"lr": self.optimizer.lr}
 
     def learn_once(self, batch: Record, lmbda: float, names: Sequence[str]) -> dict[str, float]:
         """One update on the whole of `batch`."""
         columns = self.with_advantages(batch, lmbda, self.settings.rollout_steps)
-        if self.settings.normalize_advantage:
+        rows = np.arange(len(columns["advantage"]))
+        if self.settings.normalize_advantage and self.ranks.size > 1:
+            columns = self.standardized(columns, [rows], unbiased=False)
+        elif self.settings.normalize_advantage:
             advantage = columns["advantage"]
             columns["advantage"] = (advantage - advantage.mean()) / (advantage.std() + 1e-8)
-        return self.summarize([self.step(columns, np.arange(len(columns["advantage"])))], names)
+        return self.summarize([self.step(columns, rows)], names)
 
     def _modules(self) -> tuple[Any, Any]:
         actor = self.actor
@@ -182,6 +221,23 @@ class OnPolicy(EnvAlgorithm):
             return policy, critic
         both = ActorValueOperator(TensorDictSequential(*trunk), policy, critic)
         return both.get_policy_operator(), both.get_value_operator()
+
+    @functools.cached_property
+    def _policy_module(self) -> Any:
+        return self._modules()[0]
+
+    @torch.no_grad()
+    def _log_probs(self, batch: Record) -> np.ndarray:
+        """The present actor's log-probability of each action. A memory starts each step from its stored state."""
+        steps = {
+            key: _merged(batch[key]) for key in (*self._input_keys, "action", "action_mask") if key in batch
+        }
+        chunks = wrap(steps, [len(steps["action"])]).split(_ROWS_PER_EVALUATION)
+        parts = [
+            log_prob(Step(chunk).distribution(self._policy_module), chunk["action"], chunk.shape)
+            for chunk in (chunk.to(self.settings.device) for chunk in chunks)
+        ]
+        return arrays.to_host(torch.cat(parts)).reshape(batch["action_log_prob"].shape)
 
     def _values(self, steps: Record) -> np.ndarray:
         count = len(steps[self._input_keys[0]])
@@ -197,6 +253,18 @@ class OnPolicy(EnvAlgorithm):
                     self._value_module(chunk.to(self.settings.device))["state_value"]
                 )
         return values
+
+
+def vtrace(
+    gamma: float, lmbda: float, log_ratio: np.ndarray, value: np.ndarray, *outcomes: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """V-trace's advantage and target, with ρ = min(1, π/μ) and c = λρ (Espeholt et al., 2018, remark 2).
+
+    That is GAE with λρ[t+1] in place of λ, times ρ[t]. `outcomes` are GAE's arguments after `value`.
+    """
+    rho = np.exp(np.minimum(log_ratio, 0))
+    advantage = rho * generalized_advantage_estimate(gamma, lmbda * np.roll(rho, -1, -2), value, *outcomes)[0]
+    return advantage, value + advantage
 
 
 def _merged(array: np.ndarray) -> np.ndarray:

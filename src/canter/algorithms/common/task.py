@@ -25,7 +25,7 @@ class Task:
 
     def __init__(self, env: EnvBase, interface: Interface, settings: Settings) -> None:
         self.interface, self.rows, self.frames = interface, env.num_rows, 0
-        self._clip_rewards = settings.clip_rewards
+        self._clip_rewards, self._seed = settings.clip_rewards, settings.seed
         self.env = TransformedEnv(env, Compose(Prepare(interface)), auto_unwrap=False)
         self.observation_moments: RunningMoments | None = None
         if settings.normalize_observations and interface.features.vector_size:
@@ -90,6 +90,9 @@ class Task:
     def load_state_dict(self, state: dict[str, Any]) -> bool:
         """False when the running episodes were lost, and new ones begin."""
         self.frames = state["frames"]
+        if "collector" not in state:  # The envs were in Ray actors, or in another number of ranks.
+            self.env.set_seed(derive_seed(self._seed, f"env at {self.frames}"))
+            return False
         restored = self._collector.load_state_dict(state["collector"])
         for name, part in (("episodes", self._episodes), ("rewards", self._scaler)):
             if part:

@@ -1,0 +1,51 @@
+"""IMPALA on CartPole: Ray actors collect while the learner updates, and V-trace corrects for their lag.
+
+Run it as `python examples/ray_collector.py`. It starts a local Ray: see docs/scaling.md for what that does.
+"""
+
+import torch
+from tensordict.nn import TensorDictModule
+
+from canter.collectors import RayCollector
+from canter.envs import GymEnv, SerialEnv
+from canter.modules import MLP, OneHotCategorical, ProbabilisticActor, ValueOperator
+from canter.objectives import A2CLoss
+from canter.objectives.value import VTrace
+
+
+def make_envs() -> SerialEnv:
+    return SerialEnv(8, lambda: GymEnv("CartPole-v1"))
+
+
+def main(frames: int = 150_000, address: str = "local") -> float:
+    """Train, and return the score of one deterministic episode, which is at most 500."""
+    torch.manual_seed(0)
+    logits = TensorDictModule(MLP(4, 2, num_cells=[64, 64]), ["observation"], ["logits"])
+    policy = ProbabilisticActor(
+        logits, ["logits"], distribution_class=OneHotCategorical, return_log_prob=True
+    )
+    critic = ValueOperator(MLP(4, 1, num_cells=[64, 64]))
+
+    advantage = VTrace(gamma=0.98, actor_network=policy, value_network=critic)
+    loss = A2CLoss(policy, critic)
+    optimizer = torch.optim.Adam(loss.parameters(), lr=2e-3)
+
+    with RayCollector(
+        [make_envs] * 2, policy, frames_per_batch=256, total_frames=frames, address=address
+    ) as collector:
+        collector.set_seed(0)
+        schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, len(collector))
+        for batch in collector:
+            terms = loss(advantage(batch))
+            optimizer.zero_grad()
+            (terms["loss_objective"] + terms["loss_critic"] + terms["loss_entropy"]).backward()
+            optimizer.step()
+            schedule.step()
+
+    with GymEnv("CartPole-v1") as env:
+        env.set_seed(1)
+        return env.rollout(500, policy)["next", "reward"].sum().item()
+
+
+if __name__ == "__main__":
+    print(f"return: {main():.0f}")

@@ -1,0 +1,64 @@
+"""Ray and torchrun themselves, each in a network namespace with nothing but loopback."""
+
+import importlib.util
+import json
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+import canter
+from benchmarks import isolated
+from canter.runs.folder import RunFolder
+
+ROOT = Path(__file__).parents[2]
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
+needs_ray = pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="needs the ray extra")
+
+
+@pytest.fixture(autouse=True)
+def _isolation():
+    if reason := isolated.why_not():
+        pytest.skip(reason)
+
+
+def output_of(*command):
+    result = isolated.run(command, cwd=ROOT)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+@needs_ray
+def test_collection_and_ppo_survive_a_killed_actor(tmp_path):
+    output_of(sys.executable, "-m", "tests.scaling_checks", "ray", tmp_path)
+    assert canter.load(tmp_path / "run").config.settings.ray == "local"
+
+
+@needs_ray
+def test_the_example_learns():
+    assert float(output_of(sys.executable, "examples/ray_collector.py").split()[-1]) >= 200
+
+
+def test_two_ranks_update_as_one_learn_stop_and_resume(tmp_path):
+    output_of(*TORCHRUN, "-m", "tests.scaling_checks", "ranks", tmp_path)
+    assert canter.resume(tmp_path / "stopped", progress=False).summary["frames"] == 512
+
+
+def test_a_signal_to_torchrun_saves_the_run_and_the_command_resumes_it(tmp_path):
+    command = [*TORCHRUN, "-m", "canter", "train", "a2c", "CartPole-v1", "--out", tmp_path]
+    flags = ["--frames", "1e9", "--log-every", "128"]
+    with isolated.started([*command, *flags], stderr=subprocess.PIPE, text=True) as process:
+        while process.poll() is None and not RunFolder(tmp_path).read_metrics():
+            time.sleep(0.1)
+        process.send_signal(signal.SIGTERM)
+        errors = process.communicate()[1]
+    frames = RunFolder(tmp_path).read_metrics()[-1]["frames"]
+    assert errors.count(f"Saved at frame {frames:,}.") == 1
+    assert errors.count("canter: interrupted.") == 2
+    output = output_of(*TORCHRUN, "-m", "canter", "resume", tmp_path, "--frames", frames + 256, "--json")
+    assert json.loads(output.splitlines()[-1])["frames"] == frames + 256

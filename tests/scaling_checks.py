@@ -1,0 +1,166 @@
+"""Checks that need a real Ray or real ranks: `python -m tests.scaling_checks ray|ranks FOLDER`, in isolation."""
+
+import contextlib
+import copy
+import itertools
+import os
+import signal
+import sys
+import types
+import warnings
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+import torch
+
+import canter
+from benchmarks.isolated import require_isolation
+from canter.algorithms.registry import algorithm_class
+from canter.collectors import RayCollector
+from canter.core.errors import UsageError
+from canter.core.ranks import ALONE, joined_ranks
+from canter.envs import GymEnv
+from canter.runs.folder import RunFolder
+from canter.runs.scaling import made_algorithm, own_settings
+from canter.runs.sources import env_source
+from tests.collectors.common import IDS, gaussian_actor, take
+from tests.processes import all_end
+
+UPDATES = [
+    ("ppo", "CartPole-v1", {"backend": "fused", "minibatch_size": 16, "epochs": 2}),
+    ("ppo", "Pendulum-v1", {"backend": "torch", "minibatch_size": 16, "epochs": 2}),
+    ("a2c", "Pendulum-v1", {"backend": "fused"}),
+    ("reinforce", "CartPole-v1", {"backend": "torch", "recurrent": True, "memory_size": 4}),
+]
+
+
+def check_update(ranks, name, env, options):
+    """Ranks collect and update together. One process then does the same on their joined batch."""
+    settings = algorithm_class(name).Settings(
+        num_envs=4, rollout_steps=16, hidden=(8,), device="cpu", threads=1, **options
+    )
+    source = env_source(env, {})
+    with (
+        made_algorithm(name, own_settings(settings, ranks), source, None, ranks) as shared,
+        made_algorithm(name, settings, source, None, ALONE) as single,
+    ):
+        parts = ranks.gather(batch := shared.next_batch())
+        joined = {key: np.concatenate([part[key] for part in parts]) for key in batch}
+        assert not np.array_equal(*(part["raw_observation"] for part in parts))
+        assert shared.frames == 64
+        assert shared.task.normalizers()["reward"].count == 64
+        seen = [joined["raw_observation"][:, 0], *joined["next", "raw_observation"].swapaxes(0, 1)]
+        if not joined["next", "done"].any():
+            np.testing.assert_allclose(shared.task.observation_moments.mean, np.mean(seen, (0, 1)), atol=1e-6)
+
+        single.next_batch()
+        before = copy.deepcopy(shared.state_dict())
+        single.start_from(before)
+        # The same minibatches: the next eight rows of each rank.
+        shared.rng = types.SimpleNamespace(permutation=np.arange)
+        single.rng = types.SimpleNamespace(
+            permutation=lambda n: np.arange(n).reshape(2, -1, 8).swapaxes(0, 1).ravel()
+        )
+        figures, expected = shared.update(batch), single.update(joined)
+        del figures["explained_variance"], expected["explained_variance"]
+        assert figures == pytest.approx(expected, rel=1e-3, abs=1e-5)
+        weights = shared.networks.state_dict()
+        torch.testing.assert_close(weights, single.networks.state_dict(), rtol=0, atol=2e-6)
+        torch.testing.assert_close(*ranks.gather(weights), rtol=0, atol=0)
+        assert all((weights[key] - before["networks"][key]).abs().max() > 1e-4 for key in weights)
+
+
+def check_ranks(folder):
+    ranks = joined_ranks()
+    assert ranks.size == 2
+    for case in UPDATES:
+        check_update(ranks, *case)
+
+    def train(name, **options):
+        return canter.train("ppo", "CartPole-v1", out=folder / name, progress=False, **options)
+
+    agent = train("learns", frames=150_000)
+    assert agent.summary["return"] >= 450
+    assert ranks.gather(agent.summary) == [agent.summary] * 2
+    rows = RunFolder(agent.run).read_metrics()
+    assert [row["frames"] for row in rows] == list(range(2048, agent.summary["frames"] + 1, 2048))
+    assert sum(row.get("episodes", 0) * row.get("length", 0) for row in rows) > 150_000 - 16 * 500
+
+    def interrupt_the_second_rank(row):
+        if row["frames"] == 128:
+            os.kill(pids[1], signal.SIGTERM)
+
+    pids = ranks.gather(os.getpid())
+    for backend in ("fused", "torch"):
+        brief = {"frames": 512, "num_envs": 4, "rollout_steps": 16, "epochs": 2, "backend": backend}
+        whole = train(f"whole-{backend}", **brief)
+        with pytest.raises(KeyboardInterrupt):
+            train(f"broken-{backend}", callback=interrupt_the_second_rank, **brief)
+        assert RunFolder(folder / f"broken-{backend}").read_metrics()[-1]["frames"] < 512
+        resumed = canter.resume(folder / f"broken-{backend}", progress=False)
+        torch.testing.assert_close(resumed.policy.state_dict(), whole.policy.state_dict(), rtol=0, atol=0)
+
+    assert train("stopped", callback=lambda row: row["frames"] < 128, **brief).summary["frames"] == 128
+    assert train("reached", stop_at=1, **brief).summary["frames"] == 64
+    with pytest.raises(Exception, match="division by zero"):
+        train("failed", callback=lambda row: 1 / 0, **brief)
+    with pytest.raises(UsageError, match="already holds a run"):
+        train("stopped")
+
+
+def actor_processes():
+    found = []
+    for process in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            found += [process] * "".join(process.cmdline()).startswith("ray::Host")
+    return found
+
+
+def check_ray(folder):
+    import ray
+
+    warnings.simplefilter("ignore")
+    handler = signal.getsignal(signal.SIGTERM)
+    policy, makers = gaussian_actor(), [lambda: GymEnv("Pendulum-v1")] * 2
+    with RayCollector(
+        makers, policy, frames_per_batch=20, sync=True, remote_configs={"num_cpus": 0}
+    ) as collector:
+        assert signal.getsignal(signal.SIGTERM) is handler
+        started = [process.pid for process in psutil.Process().children(recursive=True)]
+        before = take(collector)
+        (victim, survivor) = actor_processes()
+        victim.kill()
+        torch.nn.init.normal_(next(policy.parameters()))
+        after = take(collector)
+        assert (before[IDS] == after[IDS]).all(-1).sum() == 1
+        assert (after["collector", "policy_version"] == 1).all()
+        torch.testing.assert_close(policy(after.clone())["loc"], after["loc"])
+        after["observation"].zero_()
+        ours = actor_processes()
+        assert survivor in ours
+
+        with pytest.raises(UsageError, match="already connected"):
+            RayCollector(makers, frames_per_batch=20, address="127.0.0.1:1")
+
+        def kill_an_actor(row):
+            if row["frames"] == 20 * 2048:
+                next(process for process in actor_processes() if process not in ours).kill()
+
+        agent = canter.train(
+            "ppo", "CartPole-v1", out=folder / "run", ray="local", frames=200_000, callback=kill_an_actor
+        )
+        rows = RunFolder(agent.run).read_metrics()
+        assert [row["frames"] for row in rows] == list(itertools.accumulate([2048] * 98))
+        assert (rows[19]["actors_replaced"], rows[-1]["actors_replaced"]) == (0, 1)
+        assert max(row["policy_lag"] for row in rows) >= 1
+        assert agent.summary["return"] >= 450, agent.summary
+        print(agent.summary)
+    assert not ray.is_initialized()
+    assert all_end(started, 30)
+
+
+if __name__ == "__main__":
+    require_isolation()
+    {"ray": check_ray, "ranks": check_ranks}[sys.argv[1]](Path(sys.argv[2]))
