@@ -6,7 +6,9 @@ from tensordict.nn import set_interaction_type as set_exploration_type
 from canter.envs import transforms
 from canter.envs.adapters.dm_control import DMControlEnv
 from canter.envs.adapters.gym_env import GymEnv, GymWrapper
+from canter.envs.adapters.petting_zoo import PettingZooWrapper
 from canter.envs.array_env import ArrayEnv
+from canter.envs.bandit import DatasetBanditEnv
 from canter.envs.base import EnvBase
 from canter.envs.batched import EnvCreator, SerialEnv
 from canter.envs.check import check_env_specs
@@ -17,12 +19,14 @@ from canter.envs.transforms import *  # noqa: F403
 __all__ = [
     "ArrayEnv",
     "DMControlEnv",
+    "DatasetBanditEnv",
     "EnvBase",
     "EnvCreator",
     "ExplorationType",
     "GymEnv",
     "GymWrapper",
     "ParallelEnv",
+    "PettingZooWrapper",
     "SerialEnv",
     "check_env_specs",
     "set_exploration_type",

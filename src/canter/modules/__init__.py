@@ -7,6 +7,7 @@ from canter.modules.convnet import ConvNet
 from canter.modules.exploration import EGreedyModule
 from canter.modules.gaussian import IndependentNormal, TanhNormal
 from canter.modules.mlp import MLP
+from canter.modules.multi_agent import MultiAgentMLP
 from canter.modules.noise import AdditiveGaussianModule, OrnsteinUhlenbeckProcessModule
 from canter.modules.qvalue import QValueActor, QValueModule
 from canter.modules.recurrent import GRUModule, LSTMModule, set_recurrent_mode
@@ -23,6 +24,7 @@ __all__ = [
     "IndependentNormal",
     "LSTMModule",
     "MaskedCategorical",
+    "MultiAgentMLP",
     "OneHotCategorical",
     "OrnsteinUhlenbeckProcessModule",
     "ProbabilisticActor",
