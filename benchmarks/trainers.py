@@ -52,12 +52,16 @@ WORK = {
 }
 
 
+def canter_settings(algorithm: str, backend: str) -> dict:
+    return _COMMON | WORK[algorithm].ours | {"backend": backend, "preset": False}
+
+
 def train_canter(algorithm: str, frames: int, seed: int, variant: str) -> dict:
     import canter
 
     work = WORK[algorithm]
     env = f"gym:{work.env}" if variant == "gym" else work.env
-    settings = _COMMON | work.ours | {"backend": "torch" if variant == "torch" else "fused", "preset": False}
+    settings = canter_settings(algorithm, "torch" if variant == "torch" else "fused")
     with tempfile.TemporaryDirectory() as folder:
         options = {
             "out": folder,

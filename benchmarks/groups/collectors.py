@@ -30,8 +30,9 @@ def running(library: str, kind: str, env: str, policy: Any, **options: Any) -> I
         collector.shutdown()
 
 
-def pendulum(kind: str, batches: int = 20) -> Workload:
-    """A call takes many batches, since asynchronous workers have one each ready when it begins."""
+def pendulum(kind: str) -> Workload:
+    # Workers need many batches in a call, since asynchronous ones have one each ready when it begins.
+    batches = 1 if kind == "single" else 20
 
     def setup(library: str) -> Iterator[Callable[[], object]]:
         from tensordict.nn import TensorDictModule

@@ -35,7 +35,8 @@ def rollout(make: Callable[[str], Any], form: str, steps: int) -> Workload:
         finally:
             env.close()
 
-    return Workload(f"{make.__name__}, {form}, a step", setup, units=steps, quick=form != "ParallelEnv(3)")
+    quick = form == "plain" or (make is pendulum and form != "ParallelEnv(3)")
+    return Workload(f"{make.__name__}, {form}, a step", setup, units=steps, quick=quick)
 
 
 GROUPS = [

@@ -129,7 +129,8 @@ def sampler_workloads(*samplers, device="cpu"):
         for kind, setting in settings.items():
             for work in (sample, iterate, populate, *[reprioritize] * sampler.startswith("prioritized")):
                 name = f"{work.__name__} {kind}, {storage}, {sampler}"
-                yield workload(name, work, storage=storage, sampler=sampler, device=device, **setting)
+                quick = (storage, kind) != ("memmap", "transitions")
+                yield workload(name, work, quick, storage=storage, sampler=sampler, device=device, **setting)
 
 
 def capacity_workloads():

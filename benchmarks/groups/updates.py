@@ -1,0 +1,31 @@
+"""A batch collected and learned from, as in `training`. These let a comparison watch the fused kernels."""
+
+from collections.abc import Callable, Iterator
+
+from benchmarks.harness import Group, Workload
+from benchmarks.trainers import WORK, canter_settings
+
+
+def learning(algorithm: str, backend: str) -> Workload:
+    def setup(library: str) -> Iterator[Callable[[], object]]:
+        from canter.runs.launch import _built, family, plan_run
+
+        given = canter_settings(algorithm, backend) | {"frames": 100_000, "threads": 1, "seed": 0}
+        source = family(algorithm).open_source(WORK[algorithm].env, given)
+        config, _ = plan_run(algorithm, source, given)
+        with _built(config, source, None, fresh=True) as learner:
+            while not learner.updates:
+                learner.update(learner.next_batch())
+            yield lambda: learner.update(learner.next_batch())
+
+    return Workload(f"{algorithm.upper()}, {backend}, a batch", setup, quick=backend == "fused")
+
+
+GROUPS = [
+    Group(
+        "updates",
+        target=None,
+        workloads=[learning(algorithm, backend) for algorithm in WORK for backend in ("fused", "torch")],
+        peer=None,
+    )
+]
