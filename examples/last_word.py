@@ -2,7 +2,7 @@
 
 python examples/last_word.py > last_word.jsonl
 canter train grpo last_word.jsonl --model HuggingFaceTB/SmolLM2-135M-Instruct --reward examples.last_word:reward \
-    --max-new-tokens 10 --prompts-per-batch 4 --frames 768
+    --max-new-tokens 10 --temperature 0.7 --prompts-per-batch 4 --frames 768
 """
 
 import json

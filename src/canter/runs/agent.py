@@ -71,7 +71,8 @@ class Agent:
             return self._source
         name = self.config.env if env is None else env if isinstance(env, str) else PYTHON_CALLABLE
         own = name.removeprefix("gym:") == self.config.env.removeprefix("gym:")
-        settings = with_reward(self.config, reward) | ({} if own else {"env_args": {}})
+        settings = with_reward(self.config, reward)
+        settings = settings if own else settings | {"env_args": {}}
         return family(self.config.algorithm).open_source(env or self.config.env, settings)
 
     def _evaluate(

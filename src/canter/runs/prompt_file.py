@@ -15,7 +15,7 @@ from canter.core.errors import UsageError
 from canter.runs.imports import users_code
 
 _EXAMPLE = 'Write one object a line, such as {"prompt": "What is 2 + 3?", "answer": 5}.'
-PROMPT_FORMS = 'text that is not empty, or a list of messages such as {"role": "user", "content": "Hello"}'
+PROMPT_FORMS = 'text, or a list of messages such as {"role": "user", "content": "Hi"} with lower-case roles'
 
 
 class Line(NamedTuple):
@@ -26,12 +26,14 @@ class Line(NamedTuple):
 
 def is_prompt(value: Any) -> bool:
     if isinstance(value, list):
-        return bool(value) and all(
-            isinstance(message, dict)
-            and all(isinstance(message.get(key), str) for key in ("role", "content"))
-            for message in value
-        )
+        return bool(value) and all(map(_is_message, value))
     return isinstance(value, str) and bool(value.strip())
+
+
+def _is_message(value: Any) -> bool:
+    if not (isinstance(value, dict) and all(isinstance(value.get(key), str) for key in ("role", "content"))):
+        return False
+    return bool(re.fullmatch("[a-z_]+", value["role"]))  # Some templates drop a "User" without a word.
 
 
 def read_prompts(name: str) -> list[Line]:
@@ -71,7 +73,7 @@ def _parse(row: str, place: str) -> Line:
     if not isinstance(fields, dict) or "prompt" not in fields:
         raise UsageError(f'There is no "prompt" in {place}. {_EXAMPLE}')
     if not is_prompt(prompt := fields.pop("prompt")):
-        raise UsageError(f'The "prompt" in {place} must be {PROMPT_FORMS}.')
+        raise UsageError(f'The "prompt" in {place} must be {PROMPT_FORMS}, and not empty.')
     if re.search("[\ud800-\udfff]", json.dumps(prompt, ensure_ascii=False)):  # No tokenizer takes it.
         raise UsageError(
             f'The "prompt" in {place} holds half of a character, as a \\ud... escape. Remove it.'

@@ -212,7 +212,7 @@ class PromptAgent(Agent):
         single = is_prompt(prompt)
         prompts: Any = [prompt] if single else prompt
         if not (isinstance(prompts, list | tuple) and all(map(is_prompt, prompts))):
-            raise UsageError(f"A prompt must be {PROMPT_FORMS}: got {prompt!r:.80}.")
+            raise UsageError(f"A prompt must be {PROMPT_FORMS}, and not empty: got {prompt!r:.80}.")
         limit = settings.max_new_tokens
         if max_new_tokens is not None:
             limit = options_of(GRPOSettings)["max_new_tokens"].read(max_new_tokens)
