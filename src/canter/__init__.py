@@ -14,6 +14,6 @@ def __getattr__(name: str) -> Any:
     # On first use, so that importing canter loads neither torch nor numba.
     if name in __all__:
         return getattr(importlib.import_module("canter.runs"), name)
-    if name in ("collectors", "data", "envs", "modules", "objectives"):
+    if name in ("collectors", "data", "envs", "modules", "objectives", "search"):
         return importlib.import_module(f"canter.{name}")
     raise AttributeError(f"module 'canter' has no attribute {name!r}")

@@ -58,6 +58,12 @@ def run_export(run: str, file: str, best: bool) -> None:
             print(f"  {side} {port}")
 
 
+def run_play(**options: Any) -> None:
+    from canter.cli.play import play
+
+    play(**options)
+
+
 def run_check(env: str, env_args: list[str]) -> None:
     from canter.algorithms.registry import fitting_algorithms
     from canter.envs import check_env_specs
@@ -125,8 +131,10 @@ def _print_trained(trained: Any, as_json: bool) -> None:
         totals = {name: sum(run[name] for run in runs) for name in ("frames", "updates", "train_seconds")}
         median = None if summary["return"] is None else statistics.median(run["return"] for run in runs)
         summary = summary | totals | {"run": str(agents[0].run.parent), "return": median, "runs": runs}
+    plays = ALGORITHMS[agents[0].config.algorithm].family == "games"
+    command = "plot" if isinstance(trained, list) else "play" if plays else "eval"
     print(
-        f"Next: canter {'plot' if isinstance(trained, list) else 'eval'} {shlex.quote(summary['run'])}",
+        f"Next: canter {command} {shlex.quote(summary['run'])}",
         file=text,
     )
     if as_json:

@@ -99,6 +99,12 @@ def _add_commands(subparsers: Any) -> None:
     export.add_argument("file", metavar="FILE", help=".onnx, or .pt2 for torch.export.load")
     add_best(export)
 
+    play = command("play", "play a board game against a run's agent")
+    play.add_argument("run", metavar="RUN", help="a folder that `canter train alphazero` wrote")
+    play.add_argument("--simulations", type=int, default=200, metavar="N", help="for each move; default 200")
+    play.add_argument("--second", action="store_true", help="let the agent begin")
+    add_best(play)
+
     check = command("check", "step an env at random, and hold what it gives to its spaces")
     check.add_argument("env", metavar="ENV", help=_ENV_HELP)
     check.add_argument("--env-args", nargs="+", default=[], metavar="KEY=VALUE", help="the env's arguments")

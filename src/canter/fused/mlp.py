@@ -126,8 +126,10 @@ class FusedMLP:
 
     def _allocate(self, rows: int) -> list[np.ndarray]:
         if len(self._output_scratch) == _MAX_ROW_COUNTS:
-            self._output_scratch.clear()
             self._grad_scratch.clear()
+            if rows < (most := max(self._output_scratch)):  # The count keeps changing, as in a tree search.
+                return [out[:rows] for out in self._output_scratch[most]]
+            self._output_scratch.clear()
         self._output_scratch[rows] = [
             self._scratch("output", index, (rows, len(bias)))
             for index, (_, bias, _) in enumerate(self._layers)

@@ -11,7 +11,6 @@ from torch import nn
 from canter.algorithms.common.options import flag, options_of
 from canter.algorithms.common.settings import RunSettings
 from canter.core.errors import UsageError
-from canter.core.record import Record
 from canter.core.seeding import derive_seed
 
 
@@ -27,6 +26,7 @@ class Algorithm(ABC):
     """
 
     Settings: ClassVar[type[RunSettings]]
+    evaluations: ClassVar[int] = 0  # How many to spread over a run that has no --eval-every.
 
     def __init__(self, settings: Any, task: Any, network: Any) -> None:
         self.settings, self.task = settings, task
@@ -53,10 +53,10 @@ class Algorithm(ABC):
         """The policy as it is now, sharing its weights. Its `interface.to_json()` is stored beside them."""
 
     @abstractmethod
-    def next_batch(self) -> Record: ...
+    def next_batch(self) -> Any: ...
 
     @abstractmethod
-    def update(self, batch: Record) -> Mapping[str, float]:
+    def update(self, batch: Any) -> Mapping[str, float]:
         """Learn from `batch`, and return the figures to log; none if there was no update."""
 
     @property

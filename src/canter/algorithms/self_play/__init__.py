@@ -1,0 +1,1 @@
+"""What AlphaZero is made of: its networks, its self-play and its gradient."""

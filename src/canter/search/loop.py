@@ -1,0 +1,109 @@
+"""The one search loop."""
+
+import numbers
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from canter.core.errors import UsageError
+from canter.search.evaluators import Evaluation, as_evaluation
+from canter.search.game import Game, View, checked_view
+from canter.search.gumbel import Gumbel
+from canter.search.puct import PUCT
+from canter.search.tree import UNVISITED, Tree, attach, back_up, expand
+
+
+class SearchResult(NamedTuple):
+    """Values are those of the player to move. The first two are [games], and the others [games, actions]."""
+
+    action: np.ndarray
+    value: np.ndarray
+    policy: np.ndarray  # What a network should learn to say; 0 for an illegal move.
+    prior: np.ndarray
+    visits: np.ndarray
+    q: np.ndarray  # The mean return of each move; 0 without a visit.
+
+
+def search(
+    game: Game,
+    states: np.ndarray,
+    evaluator: Any,
+    simulations: int,
+    rule: Gumbel | PUCT | None = None,
+    *,
+    explore: np.random.Generator | None = None,
+    discount: float = 1.0,
+    device: Any = None,
+) -> SearchResult:
+    """Search from a batch of states at once, with one call of `evaluator` for each simulation.
+
+    Args:
+        evaluator: from a batch of observations to `(logits, values)`, or to one array with the values as its
+            last column. A module gets tensors on its own device, and any other callable NumPy arrays.
+        rule: by default `Gumbel()`.
+        explore: the source of the rule's noise, for self-play. Without it the search is deterministic.
+        discount: for each move.
+        device: hand the evaluator tensors on this device.
+    """
+    rule = Gumbel() if rule is None else rule
+    _check_arguments(states, simulations, rule, explore, discount)
+    view = checked_view(game, states)
+    if not (running := view.legal.any(1)).all():
+        raise UsageError(f"The game in row {running.argmin()} is over, so there is no move to search for.")
+    evaluate, games = as_evaluation(evaluator, game, discount, device), len(states)
+    tree = Tree.empty(games, simulations, game.num_actions)
+    node_states = np.empty((len(tree.values), *states.shape[1:]), states.dtype)
+    _add(tree, node_states, tree.roots, states, view, evaluate)
+    plan = rule.begin(tree, simulations, explore)
+    parents, actions = np.empty(games, np.int64), np.empty(games, np.int64)
+    for simulation in range(1, simulations + 1):
+        rule.select(tree, plan, parents, actions)
+        # In the other games the move is known to end the game, and its exact value is backed up again.
+        new = (tree.children[parents, actions] == UNVISITED).nonzero()[0]
+        if len(new):
+            nodes, origins, moves = tree.roots[new] + simulation, parents[new], actions[new]
+            following, rewards = game.step(node_states.take(origins, 0), moves)
+            _add(tree, node_states, nodes, following, checked_view(game, following), evaluate)
+            attach(tree, nodes, origins, moves, _checked_rewards(rewards, len(new)), float(discount))
+        back_up(tree, parents, actions)
+    action, policy, value = rule.conclude(tree, plan)
+    return SearchResult(action, value, policy, *tree.root_moves())
+
+
+def _add(
+    tree: Tree,
+    node_states: np.ndarray,
+    nodes: np.ndarray,
+    states: np.ndarray,
+    view: View,
+    evaluate: Evaluation,
+) -> None:
+    node_states[nodes] = states
+    if not expand(tree, nodes, view.legal, view.player, *evaluate(states, view)):
+        raise FloatingPointError(
+            "The evaluator gave a NaN or an infinity for a position that is still being played."
+        )
+
+
+def _checked_rewards(rewards: Any, count: int) -> np.ndarray:
+    rewards = np.asarray(rewards, np.float64)
+    if rewards.shape != (count,) or not np.isfinite(rewards).all():
+        raise UsageError(
+            f"The game's step must give one finite reward for each of {count} games: got {rewards}."
+        )
+    return rewards
+
+
+def _check_arguments(states: Any, simulations: Any, rule: Any, explore: Any, discount: float) -> None:
+    if not isinstance(states, np.ndarray) or not states.ndim or not len(states):
+        raise UsageError(
+            "The search takes a batch of states, such as game.initial(1) or replay(game, moves)."
+        )
+    if isinstance(simulations, bool) or not isinstance(simulations, numbers.Integral) or simulations < 1:
+        raise UsageError(f"simulations must be a whole number of at least 1: got {simulations!r}.")
+    if not isinstance(rule, Gumbel | PUCT):
+        raise UsageError(f"rule must be Gumbel(...) or PUCT(...): got {rule!r}.")
+    if not isinstance(explore, np.random.Generator | None):
+        raise UsageError(f"explore takes a generator, such as numpy.random.default_rng(0): got {explore!r}.")
+    if not 0 <= discount <= 1:
+        raise UsageError(f"discount must lie in [0, 1]: got {discount}.")
