@@ -42,7 +42,9 @@ def main(words: list[str] | None = None) -> int:
         sys.stdout.flush()
         if result["failures"]:  # What was stored for it stays, with its own date.
             failures += result["failures"]
-        elif result["tables"] and arguments.only is None:
+        elif not result["tables"]:
+            print(f"{name} had nothing to time beside a peer here.", file=sys.stderr)
+        elif arguments.only is None:
             results[name] = result
             pages.publish({each: results[each] for each in names if each in results})
     for failure in failures:
