@@ -194,7 +194,7 @@ def test_init_from_takes_the_networks_and_the_normaliser(train):
 
 def test_a_best_policy_from_after_the_last_checkpoint_is_not_replaced_by_a_worse_one(train, monkeypatch):
     scores = iter([1.0, 1.0, 9.0])
-    monkeypatch.setattr(Training, "evaluate", lambda *_: next(scores, 5.0))
+    monkeypatch.setattr(Training, "evaluate", lambda *_: {"return": next(scores, 5.0)})
     run = train("ppo", "CartPole-v1", **SMALL, eval_every=128, callback=stop_at_frame(384)).run
     checkpoints(run)[-1].unlink()  # As if killed just before it was written.
     best = (run / "best.safetensors").read_bytes()
