@@ -10,6 +10,7 @@ import numpy as np
 from canter.core.errors import UsageError
 
 LONGEST_GAME = 100_000  # Moves, after which a game is taken to go round in circles.
+_VIEW_DTYPES = (np.dtype(np.float32), np.dtype(np.bool_), np.dtype(np.int64))
 
 
 class View(NamedTuple):
@@ -115,16 +116,12 @@ def check_game(game: Any) -> None:
 
 
 def checked_view(game: Game, states: np.ndarray) -> View:
-    view, count = View(*game.view(states)), len(states)
-    expected = (
-        (np.float32, (count, *game.observation_shape)),
-        (np.bool_, (count, game.num_actions)),
-        (np.int64, (count,)),
-    )
-    for name, array, (dtype, shape) in zip(View._fields, view, expected, strict=True):
+    view, count = game.view(states), len(states)
+    shapes = ((count, *game.observation_shape), (count, game.num_actions), (count,))
+    for name, array, dtype, shape in zip(View._fields, view, _VIEW_DTYPES, shapes, strict=True):
         if not isinstance(array, np.ndarray) or array.dtype != dtype or array.shape != shape:
             raise UsageError(
-                f"The game's view must give {name} as a {np.dtype(dtype)} array of shape {list(shape)}: "
+                f"The game's view must give {name} as a {dtype} array of shape {list(shape)}: "
                 f"got {getattr(array, 'dtype', type(array).__name__)} of shape {list(np.shape(array))}."
             )
-    return view
+    return view if type(view) is View else View(*view)

@@ -55,8 +55,8 @@ class Gumbel:
         rounds = np.maximum(np.ceil(np.log2(alive)).astype(np.int64), 1)
         return _Halving(preferences, ranking, alive, np.zeros_like(alive), simulations // rounds)
 
-    def select(self, tree: Tree, halving: Any, parents: np.ndarray, actions: np.ndarray) -> None:
-        _select(tree, halving, float(self.scale), parents, actions)
+    def select(self, tree: Tree, halving: Any, chosen: np.ndarray) -> None:
+        _select(tree, halving, float(self.scale), chosen)
 
     def conclude(self, tree: Tree, halving: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         policy, values = np.empty(halving.preferences.shape), np.empty(len(tree.roots))
@@ -65,7 +65,7 @@ class Gumbel:
 
 
 @kernel
-def _select(tree: Any, halving: Any, scale: float, parents: Any, actions: Any) -> None:
+def _select(tree: Any, halving: Any, scale: float, chosen: Any) -> None:
     children, priors, visits, return_sums = tree.children, tree.priors, tree.visits, tree.return_sums
     policy, scores = np.empty(children.shape[1]), np.empty(children.shape[1])
     for game in range(len(tree.roots)):
@@ -76,17 +76,17 @@ def _select(tree: Any, halving: Any, scale: float, parents: Any, actions: Any) -
             halving.spent[game] = 0
         best = halving.ranking[game, halving.spent[game] % alive]
         halving.spent[game] += 1
-        node = tree.roots[game]
+        node = np.uint64(tree.roots[game])  # Unsigned, so that numba checks for no negative index.
         while children[node, best] >= 0 and not tree.finished[children[node, best]]:
-            node = np.int64(children[node, best])
+            node = np.uint64(children[node, best])
             total, _ = _improve(children, priors, visits, return_sums, node, tree.values[node], scale, policy)
-            highest = -math.inf
+            highest, share = -math.inf, 1 / (1 + total)
             for action in range(len(policy)):
                 child = children[node, action]
-                lag = policy[action] - (0 if child < 0 else visits[child]) / (1 + total)
+                lag = policy[action] - (0 if child < 0 else visits[child]) * share
                 if priors[node, action] > 0 and lag > highest:
                     best, highest = action, lag
-        parents[game], actions[game] = node, best
+        chosen[0, game], chosen[1, game] = node, best
 
 
 @kernel
@@ -99,7 +99,7 @@ def _conclude(tree: Any, halving: Any, scale: float, policies: Any, values: Any)
             tree.priors,
             tree.visits,
             tree.return_sums,
-            root,
+            np.uint64(root),
             tree.values[root],
             scale,
             policies[game],
@@ -156,6 +156,7 @@ def _improve(
         policy[action] = priors[node, action] * gain
         norm += policy[action]
         mean += policy[action] * completed
+    share = 1 / norm
     for action in range(len(policy)):
-        policy[action] /= norm
-    return total, mean / norm
+        policy[action] *= share
+    return total, mean * share

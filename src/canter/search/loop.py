@@ -10,7 +10,7 @@ from canter.search.evaluators import Evaluation, as_evaluation
 from canter.search.game import Game, View, checked_view
 from canter.search.gumbel import Gumbel
 from canter.search.puct import PUCT
-from canter.search.tree import UNVISITED, Tree, attach, back_up, expand
+from canter.search.tree import Tree, back_up, expand, find_new_moves
 
 
 class SearchResult(NamedTuple):
@@ -52,46 +52,37 @@ def search(
         raise UsageError(f"The game in row {running.argmin()} is over, so there is no move to search for.")
     evaluate, games = as_evaluation(evaluator, game, discount, device), len(states)
     tree = Tree.empty(games, simulations, game.num_actions)
-    node_states = np.empty((len(tree.values), *states.shape[1:]), states.dtype)
-    _add(tree, node_states, tree.roots, states, view, evaluate)
+    store, stored = np.empty((len(tree.values), *states.shape[1:]), states.dtype), games
+    store[:games] = states
+    _expand(tree, tree.roots, np.zeros(games), states, view, evaluate)
     plan = rule.begin(tree, simulations, explore)
-    parents, actions = np.empty(games, np.int64), np.empty(games, np.int64)
+    chosen, new = np.empty((2, games), np.int64), np.empty((3, games), np.int64)
     for simulation in range(1, simulations + 1):
-        rule.select(tree, plan, parents, actions)
-        # In the other games the move is known to end the game, and its exact value is backed up again.
-        new = (tree.children[parents, actions] == UNVISITED).nonzero()[0]
-        if len(new):
-            nodes, origins, moves = tree.roots[new] + simulation, parents[new], actions[new]
-            following, rewards = game.step(node_states.take(origins, 0), moves)
-            _add(tree, node_states, nodes, following, checked_view(game, following), evaluate)
-            attach(tree, nodes, origins, moves, _checked_rewards(rewards, len(new)), float(discount))
-        back_up(tree, parents, actions)
+        rule.select(tree, plan, chosen)
+        if count := find_new_moves(tree, simulation, stored, chosen, new):
+            following, rewards = game.step(store.take(new[1, :count], 0), new[2, :count])
+            store[stored : stored + count], stored = following, stored + count
+            _expand(tree, new[0, :count], rewards, following, checked_view(game, following), evaluate)
+        back_up(tree, chosen, float(discount))
     action, policy, value = rule.conclude(tree, plan)
     return SearchResult(action, value, policy, *tree.root_moves())
 
 
-def _add(
-    tree: Tree,
-    node_states: np.ndarray,
-    nodes: np.ndarray,
-    states: np.ndarray,
-    view: View,
-    evaluate: Evaluation,
+def _expand(
+    tree: Tree, nodes: np.ndarray, rewards: Any, states: np.ndarray, view: View, evaluate: Evaluation
 ) -> None:
-    node_states[nodes] = states
-    if not expand(tree, nodes, view.legal, view.player, *evaluate(states, view)):
-        raise FloatingPointError(
-            "The evaluator gave a NaN or an infinity for a position that is still being played."
-        )
-
-
-def _checked_rewards(rewards: Any, count: int) -> np.ndarray:
     rewards = np.asarray(rewards, np.float64)
-    if rewards.shape != (count,) or not np.isfinite(rewards).all():
+    if rewards.shape == nodes.shape and expand(
+        tree, nodes, rewards, view.legal, view.player, *evaluate(states, view)
+    ):
+        return
+    if rewards.shape != nodes.shape or not np.isfinite(rewards).all():
         raise UsageError(
-            f"The game's step must give one finite reward for each of {count} games: got {rewards}."
+            f"The game's step must give one finite reward for each of {len(nodes)} games: got {rewards}."
         )
-    return rewards
+    raise FloatingPointError(
+        "The evaluator gave a NaN or an infinity for a position that is still being played."
+    )
 
 
 def _check_arguments(states: Any, simulations: Any, rule: Any, explore: Any, discount: float) -> None:

@@ -48,8 +48,8 @@ class PUCT:
             )
         return rng
 
-    def select(self, tree: Tree, rng: Any, parents: np.ndarray, actions: np.ndarray) -> None:
-        _select(tree, float(self.c), parents, actions)
+    def select(self, tree: Tree, rng: Any, chosen: np.ndarray) -> None:
+        _select(tree, float(self.c), chosen)
 
     def conclude(self, tree: Tree, rng: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         _, visits, q = tree.root_moves()
@@ -68,13 +68,14 @@ def bonus(c: float, prior: float, visits: int, total_visits: int) -> float:
 
 
 @kernel
-def _select(tree: Any, c: float, parents: Any, actions: Any) -> None:
+def _select(tree: Any, c: float, chosen: Any) -> None:
     children, priors, visits, return_sums = tree.children, tree.priors, tree.visits, tree.return_sums
     for game in range(len(tree.roots)):
-        node, best = tree.roots[game], 0
+        node, best = np.uint64(tree.roots[game]), 0  # Unsigned, so that numba checks for no negative index.
         while True:
             total, returns = 0, tree.values[node]
-            for child in children[node]:
+            for action in range(children.shape[1]):
+                child = children[node, action]
                 if child >= 0:
                     total += visits[child]
                     returns += return_sums[child]
@@ -88,5 +89,5 @@ def _select(tree: Any, c: float, parents: Any, actions: Any) -> None:
                     best, highest = action, score
             if children[node, best] < 0 or tree.finished[children[node, best]]:
                 break
-            node = np.int64(children[node, best])
-        parents[game], actions[game] = node, best
+            node = np.uint64(children[node, best])
+        chosen[0, game], chosen[1, game] = node, best

@@ -1,4 +1,4 @@
-"""The trees of a batch of games as flat arrays, and the two kernels that make them grow."""
+"""The trees of a batch of games as flat arrays, and the kernels that make them grow."""
 
 import math
 from typing import Any, NamedTuple
@@ -8,7 +8,14 @@ import numpy as np
 from canter.core.jit import kernel
 
 UNVISITED = -1
-_LEAST_PRIOR = 1e-30  # So that a prior of 0 means an illegal move, and nothing else.
+_LOWEST = np.float32(-math.inf)
+_LEAST_PRIOR = np.float32(1e-30)  # So that a prior of 0 means an illegal move, and nothing else.
+# The widest first, so that each is aligned.
+_DTYPES = dict.fromkeys(("values", "rewards", "return_sums"), "f8") | {"priors": "f4"}
+_DTYPES |= dict.fromkeys(("children", "parents", "slots", "visits"), "i4") | {
+    "players": "i1",
+    "finished": "?",
+}
 
 
 class Tree(NamedTuple):
@@ -21,11 +28,11 @@ class Tree(NamedTuple):
     children: np.ndarray  # [nodes, actions]
     priors: np.ndarray  # [nodes, actions]
     parents: np.ndarray
+    slots: np.ndarray  # Where its state is stored. States lie in the order in which they were reached.
     players: np.ndarray
     finished: np.ndarray
     values: np.ndarray  # The evaluator's, for the player to move; exactly 0 where the game is over.
     rewards: np.ndarray
-    discounts: np.ndarray  # Negative where the move hands the turn over.
     visits: np.ndarray
     return_sums: np.ndarray
 
@@ -33,19 +40,19 @@ class Tree(NamedTuple):
     def empty(cls, games: int, simulations: int, actions: int) -> "Tree":
         """Nodes are written when they are added, so nothing is cleared here."""
         nodes = games * (simulations + 1)
-        return cls(
-            np.arange(0, nodes, simulations + 1),
-            np.empty((nodes, actions), np.int32),
-            np.empty((nodes, actions), np.float32),
-            *(
-                np.empty(nodes, dtype)
-                for dtype in (np.int32, np.int8, np.bool_, float, float, float, np.int32, float)
-            ),
-        )
+        # One block, which the allocator keeps for the next search. It would give several back to the system.
+        block, start, arrays = np.empty(nodes * cls.bytes_per_node(actions), np.uint8), 0, {}
+        for name, dtype in _DTYPES.items():
+            shape = (nodes, actions) if name in ("children", "priors") else (nodes,)
+            arrays[name] = np.ndarray(shape, dtype, block, start)
+            start += arrays[name].nbytes
+        tree = cls(np.arange(0, nodes, simulations + 1), **arrays)
+        tree.slots[tree.roots] = np.arange(games)
+        return tree
 
     @staticmethod
     def bytes_per_node(actions: int) -> int:
-        return 8 * actions + 42
+        return 8 * actions + 38
 
     def root_moves(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The prior, the visits and the mean return (0 without a visit) of each move at the roots."""
@@ -56,51 +63,63 @@ class Tree(NamedTuple):
 
 
 @kernel
-def expand(tree: Any, nodes: Any, legal: Any, players: Any, logits: Any, values: Any) -> bool:
+def find_new_moves(tree: Any, simulation: int, stored: int, chosen: Any, new: Any) -> int:
+    """Add a node for each `chosen` (parent, action) that has none. The others are known to end their game.
+
+    The first columns of `new` get the node, where its parent's state is stored, and the action.
+    """
+    roots, children, parents, slots = tree.roots, tree.children, tree.parents, tree.slots
+    count = 0
+    for game in range(len(roots)):
+        node, parent, action = roots[game] + simulation, chosen[0, game], chosen[1, game]
+        if children[parent, action] == UNVISITED:
+            children[parent, action], parents[node], slots[node] = node, parent, stored + count
+            new[0, count], new[1, count], new[2, count] = node, slots[parent], action
+            count += 1
+    return count
+
+
+@kernel
+def expand(tree: Any, nodes: Any, rewards: Any, legal: Any, players: Any, logits: Any, values: Any) -> bool:
     """Fill in new nodes from what the game and the evaluator say of them. False if that holds no numbers."""
     children, priors = tree.children, tree.priors
     sound = True
-    for row, node in enumerate(nodes):
-        highest, over = -math.inf, True
+    for row in range(len(nodes)):
+        node, highest, over = np.uint64(nodes[row]), _LOWEST, True
         for action in range(legal.shape[1]):
-            children[node, action], priors[node, action] = UNVISITED, 0
-            if legal[row, action]:
-                highest, over = max(highest, logits[row, action]), False
-        total = 0.0
+            highest = max(highest, logits[row, action] if legal[row, action] else _LOWEST)
+            over &= not legal[row, action]
+        total = np.float32(0)
         for action in range(legal.shape[1]):
-            if legal[row, action]:
-                priors[node, action] = math.exp(np.float32(logits[row, action] - highest))
-                total += priors[node, action]
+            weight = math.exp(logits[row, action] - highest) if legal[row, action] else np.float32(0)
+            children[node, action], priors[node, action] = UNVISITED, weight
+            total += weight
         for action in range(legal.shape[1]):
             if legal[row, action]:
                 priors[node, action] = max(priors[node, action] / total, _LEAST_PRIOR)
-        tree.players[node], tree.finished[node] = players[row], over
-        tree.values[node] = 0.0 if over else values[row]
-        tree.visits[node], tree.return_sums[node] = 0, 0.0
-        sound &= math.isfinite(total + tree.values[node])
+        value = 0.0 if over else values[row]
+        tree.players[node], tree.finished[node], tree.values[node] = players[row], over, value
+        tree.rewards[node], tree.visits[node], tree.return_sums[node] = rewards[row], 0, 0.0
+        sound &= math.isfinite(total + value + rewards[row])
     return sound
 
 
 @kernel
-def attach(tree: Any, nodes: Any, parents: Any, actions: Any, rewards: Any, discount: float) -> None:
-    for row, node in enumerate(nodes):
-        parent = parents[row]
-        tree.children[parent, actions[row]], tree.parents[node], tree.rewards[node] = (
-            node,
-            parent,
-            rewards[row],
-        )
-        tree.discounts[node] = discount if tree.players[node] == tree.players[parent] else -discount
-
-
-@kernel
-def back_up(tree: Any, parents: Any, actions: Any) -> None:
+def back_up(tree: Any, chosen: Any, discount: float) -> None:
     """In each game, carry the value at the end of the chosen move back to the root."""
-    for game, root in enumerate(tree.roots):
-        node = tree.children[parents[game], actions[game]]
+    parents, players, rewards, visits, sums = (
+        tree.parents,
+        tree.players,
+        tree.rewards,
+        tree.visits,
+        tree.return_sums,
+    )
+    for game in range(len(tree.roots)):
+        node, root = np.uint64(tree.children[chosen[0, game], chosen[1, game]]), np.uint64(tree.roots[game])
         value = tree.values[node]
         while node != root:
-            value = tree.rewards[node] + tree.discounts[node] * value
-            tree.visits[node] += 1
-            tree.return_sums[node] += value
-            node = tree.parents[node]
+            parent = np.uint64(parents[node])  # Unsigned, so that numba checks for no negative index.
+            value = rewards[node] + (discount if players[node] == players[parent] else -discount) * value
+            visits[node] += 1
+            sums[node] += value
+            node = parent

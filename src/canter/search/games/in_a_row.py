@@ -17,8 +17,11 @@ class _InARow(Game):
     num_players = 2
 
     def __init__(self, rows: int, columns: int, line: int, falls: bool) -> None:
-        self._rules = (rows, columns, line, falls)
-        self.num_actions = columns if falls else rows * columns
+        bits = 1 << (np.arange(columns, dtype=np.int64) * (rows + 1) + np.arange(rows)[:, None])
+        self._bits = bits.ravel()
+        self._reach = bits.sum(0) if falls else self._bits  # The cells that each move may fill.
+        self._rules = (self._reach, int(bits.sum()), rows + 1, line)
+        self.num_actions = len(self._reach)
         self.observation_shape = (2, rows, columns)  # The mover's stones, and the other's.
 
     def initial(self, count: int) -> np.ndarray:
@@ -30,10 +33,11 @@ class _InARow(Game):
         return following, rewards
 
     def view(self, states: np.ndarray) -> View:
-        observation = np.empty((len(states), *self.observation_shape), np.float32)
-        legal = np.empty((len(states), self.num_actions), np.bool_)
-        _view(states, self._rules[3], observation, legal)
-        return View(observation, legal, np.maximum(states[:, 2], 0))
+        count = len(states)
+        planes, players = np.empty((count, 2, len(self._bits)), np.float32), np.empty(count, np.int64)
+        legal = np.empty((count, self.num_actions), np.bool_)
+        _view(states, self._bits, self._reach, planes, legal, players)
+        return View(planes.reshape(count, *self.observation_shape), legal, players)
 
     def _cells(self) -> np.ndarray:
         return np.arange(np.prod(self.observation_shape)).reshape(self.observation_shape)
@@ -77,39 +81,29 @@ class ConnectFour(_InARow):
 
 @kernel
 def _step(
-    states: Any, actions: Any, rows: int, columns: int, line: int, falls: bool, following: Any, rewards: Any
+    states: Any, actions: Any, reach: Any, full: int, height: int, line: int, following: Any, rewards: Any
 ) -> None:
-    height, full = rows + 1, 0
-    for column in range(columns):
-        full |= ((1 << rows) - 1) << (column * height)
     for game in range(len(states)):
-        mine, theirs, action = states[game, 0], states[game, 1], actions[game]
-        if falls:  # The carry runs up the column to its first free cell.
-            mine |= ((mine | theirs) + (1 << (action * height))) & (((1 << rows) - 1) << (action * height))
-        else:
-            mine |= 1 << (action % columns * height + action // columns)
+        mine, theirs, cells = states[game, 0], states[game, 1], reach[actions[game]]
+        mine |= ((mine | theirs) + (cells & -cells)) & cells  # The carry runs up to the first free cell.
         won = False
         for direction in (1, height - 1, height, height + 1):
-            starts = mine
-            for length in range(1, line):
-                starts &= mine >> (direction * length)
-            won |= starts != 0
+            pairs = mine & (mine >> direction)
+            won |= pairs & (pairs >> (direction * (line - 2))) != 0  # Two pairs make a line of three or four.
         following[game, 0], following[game, 1] = theirs, mine
         following[game, 2] = -1 if won or mine | theirs == full else 1 - states[game, 2]
         rewards[game] = won
 
 
 @kernel
-def _view(states: Any, falls: bool, observation: Any, legal: Any) -> None:
-    _, _, rows, columns = observation.shape
+def _view(states: Any, bits: Any, reach: Any, planes: Any, legal: Any, players: Any) -> None:
     for game in range(len(states)):
-        for side in range(2):
-            for row in range(rows):
-                stones = states[game, side] >> row
-                for column in range(columns):
-                    observation[game, side, row, column] = np.int32(stones & 1)
-                    stones >>= rows + 1
-        free = 0 if states[game, 2] < 0 else ~(states[game, 0] | states[game, 1])
-        for action in range(legal.shape[1]):
-            row, column = (rows - 1, action) if falls else (action // columns, action % columns)
-            legal[game, action] = (free >> (column * (rows + 1) + row)) & 1
+        mine, theirs, player = states[game, 0], states[game, 1], states[game, 2]
+        for cell in range(len(bits)):
+            planes[game, 0, cell] = mine & bits[cell] != 0
+        for cell in range(len(bits)):
+            planes[game, 1, cell] = theirs & bits[cell] != 0
+        free = 0 if player < 0 else ~(mine | theirs)
+        for action in range(len(reach)):
+            legal[game, action] = free & reach[action] != 0
+        players[game] = max(player, 0)
