@@ -14,7 +14,8 @@ from typing import Any
 
 SIDES = ("base", "head")
 _LOOP_SECONDS, _LOOPS = 5e-4, 3  # Most loops this short pass without being interrupted.
-_SCREENING, _CONFIRMING = (0.012, 2), (0.06, 4)  # For a row on one side: seconds, and the fewest turns.
+# The rows of a pair share these seconds on each side, so a few suspects get a long look.
+_PAIR_SECONDS, _MOST_ROW_SECONDS = 2.0, 0.4
 
 
 class Side:
@@ -80,7 +81,7 @@ class Pairs:
     def __call__(self, rows: list[str], suspect: bool) -> dict[str, float]:
         self.count += 1
         print(f"Pair {self.count}: {len(rows)} {'suspect ' * suspect}rows", file=sys.stderr)
-        samples = {}
+        samples, budget = {}, min(_PAIR_SECONDS / len(rows), _MOST_ROW_SECONDS)
         with contextlib.ExitStack() as stack:
             order = random.sample(SIDES, 2)
             sides = {
@@ -89,7 +90,7 @@ class Pairs:
             for row in rows:
                 try:
                     try:
-                        samples[row] = self._sample(sides, row, *(_CONFIRMING if suspect else _SCREENING))
+                        samples[row] = self._sample(sides, row, budget, fewest=4 if suspect else 2)
                     finally:
                         ask(sides, "close")
                 except RowError as error:

@@ -15,7 +15,7 @@ from scipy.special import stdtrit
 THRESHOLD = 0.05
 RISK = 0.05  # That a comparison marks any row whose true change is within the threshold.
 SCREENING_PAIRS = 3
-LOOKS = (4, 7, 12)  # The numbers of new pairs after which a suspect may be marked.
+LOOKS = (4, 6, 8, 12)  # The numbers of new pairs after which a suspect may be marked.
 
 _BAR = math.log1p(THRESHOLD)
 

@@ -76,6 +76,7 @@ def main(root: str) -> None:
         spec = importlib.util.find_spec(package)
         if spec is None or not Path(spec.origin or "").is_relative_to(root):
             sys.exit(f"{package} would not come from {root}, but from {spec and spec.origin}.")
+    gc.disable()  # It would slow the imports. `close` collects after each row.
     worker = Worker()
     for line in sys.stdin:
         method, *arguments = json.loads(line)

@@ -66,8 +66,7 @@ def commit(root, costs, names):
 
 @pytest.fixture(autouse=True)
 def _few_turns(monkeypatch):
-    monkeypatch.setattr(pairs, "_SCREENING", (0, 2))
-    monkeypatch.setattr(pairs, "_CONFIRMING", (0, 2))
+    monkeypatch.setattr(pairs, "_PAIR_SECONDS", 0)
 
 
 def test_the_report_tells_what_became_of_each_row(tmp_path):

@@ -1,0 +1,46 @@
+"""The shared kernels by themselves, for comparisons: in a whole workload, other work waters their changes down."""
+
+import functools
+
+import numpy as np
+import torch
+
+from benchmarks.harness import Group, Workload
+from canter.core.scan import backward_scan
+from canter.data.samplers.tree import SumTree
+from canter.fused.activations import TANH, activate
+from canter.fused.adam import FusedAdam
+
+
+def scan(library, shape):
+    rng = np.random.default_rng(0)
+    yield functools.partial(backward_scan, rng.random(shape, np.float32), 0.95, rng.random(shape) < 0.1, 1)
+
+
+def sum_tree(library, writes):
+    rng = np.random.default_rng(0)
+    tree, rows, uniform = SumTree(rng.random(100_000)), rng.integers(100_000, size=1024), rng.random(1024)
+    yield functools.partial(tree.set, rows, uniform) if writes else functools.partial(tree.find, uniform)
+
+
+def adam(library):
+    torch.manual_seed(0)
+    optimizer = FusedAdam([torch.nn.Parameter(torch.randn(256, 256))], 1e-3, max_grad_norm=0.5, pinned=True)
+    optimizer.gradients.normal_()
+    yield optimizer.step
+
+
+def tanh(library):
+    rng = np.random.default_rng(0)
+    yield functools.partial(activate, rng.random((256, 256), np.float32), rng.random(256, np.float32), TANH)
+
+
+WORKLOADS = [
+    Workload("backward scan [64,512]", functools.partial(scan, shape=(64, 512))),
+    Workload("backward scan [16,128,16]", functools.partial(scan, shape=(16, 128, 16))),
+    Workload("sum tree, find 1,024", functools.partial(sum_tree, writes=False)),
+    Workload("sum tree, set 1,024", functools.partial(sum_tree, writes=True)),
+    Workload("Adam [256,256]", adam),
+    Workload("tanh [256,256]", tanh),
+]
+GROUPS = [Group("kernels", None, WORKLOADS, peer=None)]
