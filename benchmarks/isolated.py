@@ -7,6 +7,7 @@ metadata addresses where it runs, and its servers take work from whoever reaches
 import contextlib
 import functools
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -70,5 +71,6 @@ def run(
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # So that the command ends with us.
     with started(sys.argv[1:]) as running:
         sys.exit(running.wait())

@@ -1,4 +1,4 @@
-"""Checks that need a real Ray or real ranks: `python -m tests.scaling_checks ray|ranks FOLDER`, in isolation."""
+"""Checks that need a real Ray or real ranks: `scaling_checks.py ray|ranks FOLDER`, run in isolation."""
 
 import contextlib
 import copy
@@ -22,11 +22,10 @@ from canter.collectors import RayCollector
 from canter.core.errors import UsageError
 from canter.core.ranks import ALONE, joined_ranks
 from canter.envs import GymEnv
+from canter.modules import MLP
 from canter.runs.folder import RunFolder
 from canter.runs.scaling import made_algorithm, own_settings
 from canter.runs.sources import env_source
-from tests.collectors.common import IDS, gaussian_actor, take
-from tests.processes import all_end
 
 UPDATES = [
     ("ppo", "CartPole-v1", {"backend": "fused", "minibatch_size": 16, "epochs": 2}),
@@ -75,6 +74,8 @@ def check_update(ranks, name, env, options):
 def check_ranks(folder):
     ranks = joined_ranks()
     assert ranks.size == 2
+    for size in (3, 300_000):
+        assert (ranks.sum(np.arange(size) + ranks.rank) == 2 * np.arange(size) + 1).all()
     for case in UPDATES:
         check_update(ranks, *case)
 
@@ -123,20 +124,20 @@ def check_ray(folder):
 
     warnings.simplefilter("ignore")
     handler = signal.getsignal(signal.SIGTERM)
-    policy, makers = gaussian_actor(), [lambda: GymEnv("Pendulum-v1")] * 2
+    policy, makers = MLP(3, 1, num_cells=[8]), [lambda: GymEnv("Pendulum-v1")] * 2
     with RayCollector(
         makers, policy, frames_per_batch=20, sync=True, remote_configs={"num_cpus": 0}
     ) as collector:
         assert signal.getsignal(signal.SIGTERM) is handler
-        started = [process.pid for process in psutil.Process().children(recursive=True)]
-        before = take(collector)
+        started = psutil.Process().children(recursive=True)
+        before = next(iter(collector))
         (victim, survivor) = actor_processes()
         victim.kill()
         torch.nn.init.normal_(next(policy.parameters()))
-        after = take(collector)
-        assert (before[IDS] == after[IDS]).all(-1).sum() == 1
+        after = next(iter(collector))
+        assert (before["collector", "traj_ids"] == after["collector", "traj_ids"]).all(-1).sum() == 1
         assert (after["collector", "policy_version"] == 1).all()
-        torch.testing.assert_close(policy(after.clone())["loc"], after["loc"])
+        torch.testing.assert_close(policy(after["observation"]), after["action"])
         after["observation"].zero_()
         ours = actor_processes()
         assert survivor in ours
@@ -158,7 +159,7 @@ def check_ray(folder):
         assert agent.summary["return"] >= 450, agent.summary
         print(agent.summary)
     assert not ray.is_initialized()
-    assert all_end(started, 30)
+    assert all(process.status() == psutil.STATUS_ZOMBIE for process in psutil.wait_procs(started, 10)[1])
 
 
 if __name__ == "__main__":

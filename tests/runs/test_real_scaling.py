@@ -22,7 +22,8 @@ needs_ray = pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="need
 
 
 @pytest.fixture(autouse=True)
-def _isolation():
+def _isolation(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
     if reason := isolated.why_not():
         pytest.skip(reason)
 
@@ -35,7 +36,7 @@ def output_of(*command):
 
 @needs_ray
 def test_collection_and_ppo_survive_a_killed_actor(tmp_path):
-    output_of(sys.executable, "-m", "tests.scaling_checks", "ray", tmp_path)
+    output_of(sys.executable, "tests/scaling_checks.py", "ray", tmp_path)
     assert canter.load(tmp_path / "run").config.settings.ray == "local"
 
 
@@ -45,7 +46,7 @@ def test_the_example_learns():
 
 
 def test_two_ranks_update_as_one_learn_stop_and_resume(tmp_path):
-    output_of(*TORCHRUN, "-m", "tests.scaling_checks", "ranks", tmp_path)
+    output_of(*TORCHRUN, "tests/scaling_checks.py", "ranks", tmp_path)
     assert canter.resume(tmp_path / "stopped", progress=False).summary["frames"] == 512
 
 

@@ -11,7 +11,10 @@ from typing import Any, ClassVar
 from canter.core.errors import UsageError, import_extra
 
 _NO_REPORTS = {"RAY_USAGE_STATS_ENABLED": "0"}
-_LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # Ray reads it when it is imported.
+_LOCAL = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Loopback only, also on Linux. Ray reads it when it is imported.
+    "RAY_worker_niceness": "0",  # By default actors starve beside any other busy process.
+}
 
 
 class ActorLostError(Exception):
@@ -29,7 +32,7 @@ class RayCluster:
 
     def __init__(self, address: str | None, actors: int, options: Mapping[str, Any] | None = None) -> None:
         is_local = address in (None, "local")
-        with _environment(_NO_REPORTS | (_LOOPBACK if is_local else {})):
+        with _environment(_NO_REPORTS | (_LOCAL if is_local else {})):
             self._ray = ray = import_extra("ray", "ray")
             self._options = {"num_cpus": 1, **(options or {})}
             if ray.is_initialized():

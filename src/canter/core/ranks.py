@@ -17,6 +17,9 @@ from canter.core.pool.failures import WorkerError
 
 Result = TypeVar("Result")
 
+# gloo's all_reduce takes several more round trips than its all_gather, and they are all that a small one costs.
+_MOST_BYTES_TO_GATHER = 2**20
+
 
 class Ranks:
     """Every rank must call the same methods in the same order. Alone, `sum`, `any` and `led` are free."""
@@ -39,8 +42,14 @@ class Ranks:
         return array
 
     def _add_up(self, tensor: torch.Tensor) -> None:
-        if self.size > 1:
-            with _together():
+        if self.size == 1:
+            return
+        with _together():
+            if tensor.is_cpu and self.size * tensor.nbytes <= _MOST_BYTES_TO_GATHER:
+                parts = tensor.new_empty((self.size, *tensor.shape))
+                distributed.all_gather(list(parts), tensor, self._group)
+                torch.sum(parts, 0, out=tensor)
+            else:
                 distributed.all_reduce(tensor, group=self._group)
 
     def any(self, flag: bool) -> bool:
@@ -94,7 +103,7 @@ def _join() -> Ranks:
         group = distributed.new_group(backend=backend)
     else:
         distributed.init_process_group(backend)
-        atexit.register(lambda: distributed.is_initialized() and distributed.destroy_process_group())
+        atexit.register(lambda: distributed.destroy_process_group() if distributed.is_initialized() else None)
     return Ranks(distributed.get_rank(), distributed.get_world_size(), group)
 
 

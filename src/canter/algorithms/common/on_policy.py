@@ -229,7 +229,7 @@ class OnPolicy(EnvAlgorithm):
     @torch.no_grad()
     def _log_probs(self, batch: Record) -> np.ndarray:
         """The present actor's log-probability of each action. A memory starts each step from its stored state."""
-        steps = {
+        steps: Record = {
             key: _merged(batch[key]) for key in (*self._input_keys, "action", "action_mask") if key in batch
         }
         chunks = wrap(steps, [len(steps["action"])]).split(_ROWS_PER_EVALUATION)
