@@ -130,7 +130,7 @@ class MAPPO(Algorithm):
         ends = batch["next", "done"][..., 0].copy()
         ends[:, -1] = True
         for group in task.roster.groups:
-            ends |= batch["next", group.name, "truncated"].any((2, 3))
+            ends |= (batch["next", group.name, "truncated"][..., 0] & batch[group.name, "mask"]).any(2)
         seen_next, next_view = task.seen_next(batch, ends)
 
         all_columns = []
@@ -174,7 +174,8 @@ class GroupLearner:
 
     def __init__(self, group: Group, view_size: int, settings: Any, network: Any, rng: Any) -> None:
         self.group, self._device, self._is_fused = group, settings.device, settings.backend == "fused"
-        self.actor = actor = _actor(settings, group.interface, network).to(settings.device)
+        actor: Any = _actor(settings, group.interface, network).to(settings.device)
+        self.actor = actor
         self.critic = initialize_orthogonally(make_head(actor.width + view_size, 1, settings), 1.0).to(
             settings.device
         )

@@ -69,7 +69,7 @@ class TeamSource(Source):
             defaults["normalize_observations"] = False
         if images:
             defaults |= {"hidden": (), "num_envs": 4, "epochs": 4, "lr": 5e-4, "critic": "independent"}
-        settings = MAPPOSettings(**defaults | dict(chosen))
+        settings: Any = MAPPOSettings(**defaults | dict(chosen))
         if images and settings.critic == "central" and not self._has_state:
             raise UsageError(
                 "A central critic reads the env's state() or the agents' vectors, and cannot read their images. "
@@ -137,7 +137,7 @@ class TeamAgent(Agent):
 
     def act(self, observation: Any, *, mask: Any = None, deterministic: bool = True) -> Any:
         """`{agent: action}` for `{agent: observation}`. `mask` is `{agent: legal}`, unless the observations hold it."""
-        if not isinstance(observation, Mapping) or not isinstance(mask or {}, Mapping):
+        if not isinstance(observation, Mapping) or not isinstance(mask, Mapping | None):
             raise UsageError("A team takes dicts by agent. Of env.reset(), pass the observations alone.")
         actions = {}
         for name, own in observation.items():

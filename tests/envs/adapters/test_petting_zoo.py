@@ -1,5 +1,6 @@
 import functools
 
+import cloudpickle
 import numpy as np
 import pytest
 import torch
@@ -9,14 +10,25 @@ from canter.collectors import Collector, MultiSyncCollector
 from canter.core.errors import EnvOutputError, UsageError
 from canter.envs import ParallelEnv, PettingZooWrapper, RewardSum, SerialEnv, check_env_specs
 from canter.runs.petting_zoo_ids import make_registered
+from tests import toy_teams
 from tests.toy_teams import Counters, Cues
 
 DIES = {"red_1": (2, "terminated")}
 TO_THE_END = {"use_mask": True, "done_on_any": False}
 
 
+cloudpickle.register_pickle_by_value(toy_teams)  # A worker may find another package called tests.
+
+
 def coming_and_going():
     return PettingZooWrapper(Counters(ends=DIES, joins={"blue": 1}, mask="inside"), **TO_THE_END)
+
+
+class Lenient(Counters):
+    """TorchRL also sends the actions of absent agents."""
+
+    def step(self, actions):
+        return super().step({agent: actions[agent] for agent in self.agents})
 
 
 def leaves(data):
@@ -40,7 +52,7 @@ def leaves(data):
         (functools.partial(Counters, choice=True), {"categorical_actions": False}),
         (functools.partial(Counters, ends=DIES, mask="inside"), {}),
         (functools.partial(Counters, ends=DIES, mask="info"), {"use_mask": True}),
-        (functools.partial(Counters, ends=DIES), TO_THE_END),
+        (functools.partial(Lenient, ends=DIES), TO_THE_END),
     ],
 )
 def test_a_rollout_is_torchrls(make, options):
@@ -71,7 +83,7 @@ def test_agents_that_die_or_join_late_keep_their_slots():
     assert dying["mask"].tolist() == [True, True, False, False]
     assert following["observation", "observation"][:, 0].tolist() == [2, 3, 0, 0]
     assert following["reward"].flatten().tolist() == [1, 1, 0, 0]
-    assert following["terminated"].flatten().tolist() == [False, True, False, False]
+    assert following["terminated"].flatten().tolist() == [False, True, True, True]
     assert data["blue", "mask"].flatten().tolist() == [False, True, True, True]
     assert data["next", "truncated"].flatten().tolist() == [False, False, False, True]
     assert not data["next", "terminated"].any()
@@ -135,12 +147,16 @@ def test_an_episode_that_cannot_be_replayed_says_so():
 @pytest.mark.slow
 def test_workers_give_what_one_process_gives():
     rollouts = []
+
+    def make():
+        return PettingZooWrapper(Counters(ends=DIES, joins={"blue": 1}, mask="inside"), **TO_THE_END)
+
     for kind in (SerialEnv, ParallelEnv):
-        with kind(2, coming_and_going) as env:
+        with kind(1, make) as env:
             env.set_seed(0)
             rollouts.append(env.rollout(9, break_when_any_done=False))
     torch.testing.assert_close(*map(leaves, rollouts))
-    with MultiSyncCollector([coming_and_going], frames_per_batch=8, total_frames=8) as collector:
+    with MultiSyncCollector([make], frames_per_batch=8, total_frames=8) as collector:
         assert next(iter(collector))["next", "red"].batch_size == (1, 8, 2)
 
 

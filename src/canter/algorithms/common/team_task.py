@@ -90,7 +90,7 @@ class TeamTask:
     def seen(self, batch: Record) -> tuple[dict[str, Record], np.ndarray]:
         """What each group's network read and chose, `[envs × steps, agents, ...]`, and each step's view."""
         steps = {key: merged(array) for key, array in batch.items() if key_parts(key)[0] != "next"}
-        seen = {
+        seen: dict[str, Record] = {
             group.name: {key[2]: array for key, array in steps.items() if key[:2] == (group.name, _SEEN)}
             for group in self.roster.groups
         }

@@ -31,8 +31,8 @@ def grouped(env: Any, group_map: Mapping[str, Sequence[Any]] | None) -> dict[str
         for agent in agents:
             by_name.setdefault(re.sub(r"(?<=.)_\d+$", "", str(agent)), []).append(agent)
         group_map = {}
-        for name, members in by_name.items():
-            group_map |= {name: members} if are_alike(members) else {str(each): [each] for each in members}
+        for name, named in by_name.items():
+            group_map |= {name: named} if are_alike(named) else {str(each): [each] for each in named}
     elif not isinstance(group_map, Mapping):
         raise UsageError(f'group_map takes a dict such as {{"agents": {agents}}}, not {group_map!r}.')
     listed = [agent for members in group_map.values() for agent in members]
@@ -78,7 +78,7 @@ class AgentGroup:
 
         seen, taken = self._observations.spec.expand(count), self._actions.spec.expand(count)
         self._blank = {key: spec.project(spec.zero()).numpy() for key, spec in seen.leaves().items()}
-        specs = {
+        specs: dict[str, Any] = {
             "observation": {path[1:]: seen[key] for key, path in self._observation_keys.items()},
             "action": {path[1:]: taken[key] for key, path in self._action_keys.items()},
             "reward": {("reward",): Unbounded((count, 1))},

@@ -141,6 +141,9 @@ class PettingZooWrapper(EnvBase):
         for group in self.groups:
             record |= group.observe(observations, infos)
             stops, cuts, acts = group.marks(terminated), group.marks(truncated), group.marks(alive)
+            if len(alive) < len(agents):  # As in TorchRL, an agent that took no part has every flag.
+                away = ~(acts | group.marks(acted))
+                stops, cuts = stops | away, cuts | away
             for name, flag in zip(FLAGS, (stops | cuts, stops, cuts), strict=True):
                 record[group.name, name] = flag[..., None]
             if self.use_mask:
