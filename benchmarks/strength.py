@@ -15,7 +15,7 @@ from canter.search.matches import play_out
 
 def against_mcts_bot(agent: canter.Agent, games: int, simulations: int, rollouts: int) -> np.ndarray:
     """OpenSpiel keeps the score. The agent begins every other game."""
-    game = pyspiel.load_game(agent.config.env.removeprefix("openspiel:"))
+    game = getattr(agent.game, "game", None) or pyspiel.load_game(agent.config.env)
     states = [game.new_initial_state() for _ in range(games)]
     bots = [
         pyspiel.MCTSBot(game, pyspiel.RandomRolloutEvaluator(1, seed), 2.0, rollouts, 1000, True, seed, False)

@@ -12,7 +12,7 @@ from canter.algorithms.self_play.table import value_targets
 from canter.core.errors import UsageError
 from canter.runs.folder import RunFolder
 from canter.search import TicTacToe, replay
-from tests.search.toy_games import Corridor, Nim, minimax
+from tests.search.toy_games import Coins, Corridor, Nim, minimax
 
 SMALL = {
     "num_envs": 16,
@@ -96,6 +96,17 @@ def test_the_network_alone_learns_a_game_where_a_player_may_move_twice(settings,
 def test_one_player_learns_to_wait_for_the_large_reward(train):
     agent = train("alphazero", Corridor, frames=2000, **SMALL | {"simulations": 4, "lr": 0.01})
     assert agent.summary["return"] == pytest.approx(0.75)
+
+
+def test_an_overestimate_beside_early_rewards_is_no_error(train):
+    assert (
+        train("alphazero", Coins, frames=1500, **SMALL | {"simulations": 4, "lr": 0.03}).summary["return"]
+        == 1
+    )
+
+
+def test_a_run_of_one_round_learns_from_it(train):
+    assert train("alphazero", Corridor, frames=1, **SMALL).summary["updates"] == 12
 
 
 @pytest.mark.slow

@@ -143,3 +143,25 @@ def test_faults_of_a_plain_game_are_named(changes, message):
     vars(game).update(changes)
     with pytest.raises(UsageError, match=message):
         check_game(game)
+
+
+@pytest.mark.parametrize(
+    ("moves", "actions"),
+    [
+        ([], [7]),
+        ([], [-1]),
+        ([], [10**11]),
+        ([], [1, 2]),
+        ([], [1.5]),
+        ([3] * 6, [3]),
+        ([0, 1] * 3 + [0], [5]),
+    ],
+)
+def test_a_bitboard_refuses_an_illegal_step(moves, actions):
+    with pytest.raises(UsageError, match=r"no legal move|one whole number"):
+        ConnectFour().step(replay(ConnectFour(), moves), np.array(actions))
+
+
+def test_a_bitboard_refuses_a_lone_state():
+    with pytest.raises(UsageError, match="batch of this game's states"):
+        TicTacToe().view(TicTacToe().initial(1)[0])

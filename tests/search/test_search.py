@@ -181,3 +181,19 @@ def test_mistakes_are_named(changes, message):
 def test_a_nan_from_the_evaluator_is_an_error(column):
     with pytest.raises(FloatingPointError, match="NaN"):
         search(Nim(), Nim().initial(1), lambda seen: np.where(np.arange(4) == column, np.nan, 0)[None], 2)
+
+
+def test_a_module_is_searched_in_evaluation_mode_and_left_as_it_was():
+    network = nn.Sequential(nn.Linear(11, 4), nn.BatchNorm1d(4), nn.Dropout().eval())
+    search(Nim(), Nim().initial(1), network, 3)
+    assert [layer.training for layer in network] == [True, True, False]
+    assert network[1].num_batches_tracked == 0
+
+
+def test_states_are_never_cast():
+    class Drifting(TicTacToe):
+        def step(self, states, actions):
+            return super().step(states, actions)[0] + 0.5, np.zeros(len(states))
+
+    with pytest.raises(UsageError, match=r"int64 \[3\] into float64"):
+        search(Drifting(), Drifting().initial(1), blank(Drifting()), 3)

@@ -51,6 +51,13 @@ class Corridor(PlainGame):
         return np.arange(4) == state
 
 
+class Coins(Corridor):
+    """Every move pays 0.25."""
+
+    def play(self, state, move):
+        return state + 1, 0.25
+
+
 def minimax(game, state, discount=1.0):
     """The exact value of each legal move of a `PlainGame`."""
     values = {}

@@ -43,7 +43,7 @@ class AlphaZeroSettings(RunSettings):
     )
     rule: Literal["gumbel", "puct"] = setting("gumbel", "how the search chooses moves")
     considered_moves: int = setting(16, "gumbel: the moves that sequential halving starts from", at_least=1)
-    q_scale: float = setting(0.2, "gumbel: how far values outweigh the prior", above=0)
+    q_scale: float = setting(0.2, "gumbel: how far values outweigh the prior in self-play", above=0)
     c_puct: float = setting(1.25, "puct: the weight of exploration", at_least=0)
     root_noise: float = setting(0.25, "puct: the share of noise in the root's prior", at_least=0, at_most=1)
     temperature: float = setting(1.0, "puct: self-play draws a move by visits^(1/temperature)", at_least=0)
@@ -124,19 +124,21 @@ class AlphaZero(Algorithm):
     def next_batch(self) -> Iterator[Record]:
         """Sets the next round going, and gives the minibatches to learn from meanwhile."""
         self.task.start(self._policy)
-        settings = self.settings
-        updates = math.ceil(settings.reuse * settings.num_envs * settings.rollout_steps / settings.batch_size)
-        return (self._sample() for _ in range(updates if len(self._buffer) else 0))
+        return self._minibatches()
 
     def update(self, batch: Iterator[Record]) -> Mapping[str, float]:
         lr = self.schedule(self.settings.lr, self.settings.lr_schedule, self.frames)
         steps = [self._learn(minibatch, lr) for minibatch in batch]
         for positions in self.task.finish():
             self._buffer.extend_flat(positions)
+        steps = steps or [self._learn(minibatch, lr) for minibatch in self._minibatches()]  # The first round.
         self._seconds, self._tick = self._seconds + time.monotonic() - self._tick, time.monotonic()
-        if not steps:
-            return {}
         return {name: float(sum(step[name] for step in steps)) / len(steps) for name in steps[0]} | {"lr": lr}
+
+    def _minibatches(self) -> Iterator[Record]:
+        settings = self.settings
+        count = math.ceil(settings.reuse * settings.num_envs * settings.rollout_steps / settings.batch_size)
+        return (self._sample() for _ in range(count if len(self._buffer) else 0))
 
     def _sample(self) -> Record:
         """A minibatch, shared evenly between the game's symmetries and the positions as they were played."""

@@ -98,8 +98,8 @@ class GameSource(Source):
         def agent(states: np.ndarray) -> np.ndarray:
             return policy.search(game, states).action
 
-        if game.num_players == 1:
-            return summary(play_out(game, game.initial(episodes), np.zeros(episodes), agent, agent).tolist())
+        if game.num_players == 1:  # Every game would be the same one.
+            return summary(play_out(game, game.initial(1), np.zeros(1), agent, agent).tolist() * episodes)
         returns, scores = [], {}
         for place, (name, simulations) in enumerate(_OPPONENTS.items()):
             if count := (episodes + place) // len(_OPPONENTS):
@@ -139,7 +139,8 @@ class GameAgent(Agent):
         """Assign it after loading a run that was given its game as a Python object."""
         if self._source is None and self.config.env == PYTHON_CALLABLE:
             raise UsageError(
-                "This run was given its game as a Python object. Assign that to agent.game first."
+                "This run was given its game as a Python object. Assign that to agent.game first. "
+                "For the commands, train on a game that is named as module:callable."
             )
         source = self._open_source()
         source.require_fit(self.policy)
@@ -153,6 +154,8 @@ class GameAgent(Agent):
         states = replay(self.game, moves)
         if not self.game.view(states).legal.any():
             raise UsageError("The game is over after these moves, so there is no next one.")
+        if isinstance(simulations, int):
+            require_memory(simulations * Tree.bytes_per_node(self.game.num_actions), "--simulations")
         return self.policy.search(self.game, states, simulations)
 
 

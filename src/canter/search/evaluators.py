@@ -1,6 +1,7 @@
 """Calls whatever judges positions, and gives the search plain arrays."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,7 +37,20 @@ class RandomPlayouts:
         )
 
 
-def as_evaluation(evaluator: Any, game: Game, discount: float, device: Any) -> Evaluation:
+@contextlib.contextmanager
+def as_evaluation(evaluator: Any, game: Game, discount: float, device: Any) -> Iterator[Evaluation]:
+    modules = evaluator.modules() if isinstance(evaluator, nn.Module) else ()
+    training = [module for module in modules if module.training]
+    try:
+        for module in training:
+            module.training = False
+        yield _evaluation(evaluator, game, discount, device)
+    finally:
+        for module in training:
+            module.training = True
+
+
+def _evaluation(evaluator: Any, game: Game, discount: float, device: Any) -> Evaluation:
     if isinstance(evaluator, RandomPlayouts):
         return lambda states, view: (
             np.zeros(view.legal.shape, np.float32),

@@ -32,11 +32,12 @@ class Gumbel:
 
     Args:
         considered: how many moves the halving starts from.
+        scale: the default is the paper's, whose values span 1 where ours span 2.
         noise: when exploring, the scale of the Gumbel noise on the root's logits.
     """
 
     considered: int = 16
-    scale: float = 0.2
+    scale: float = 0.5
     noise: float = 1.0
 
     def __post_init__(self) -> None:

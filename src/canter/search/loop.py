@@ -39,7 +39,8 @@ def search(
 
     Args:
         evaluator: from a batch of observations to `(logits, values)`, or to one array with the values as its
-            last column. A module gets tensors on its own device, and any other callable NumPy arrays.
+            last column. A module runs in evaluation mode, on tensors of its device. Any other callable
+            gets NumPy arrays.
         rule: by default `Gumbel()`.
         explore: the source of the rule's noise, for self-play. Without it the search is deterministic.
         discount: for each move.
@@ -50,7 +51,21 @@ def search(
     view = checked_view(game, states)
     if not (running := view.legal.any(1)).all():
         raise UsageError(f"The game in row {running.argmin()} is over, so there is no move to search for.")
-    evaluate, games = as_evaluation(evaluator, game, discount, device), len(states)
+    with as_evaluation(evaluator, game, discount, device) as evaluate:
+        return _search(game, states, view, evaluate, simulations, rule, explore, float(discount))
+
+
+def _search(
+    game: Game,
+    states: np.ndarray,
+    view: View,
+    evaluate: Evaluation,
+    simulations: int,
+    rule: Gumbel | PUCT,
+    explore: np.random.Generator | None,
+    discount: float,
+) -> SearchResult:
+    games = len(states)
     tree = Tree.empty(games, simulations, game.num_actions)
     store, stored = np.empty((len(tree.values), *states.shape[1:]), states.dtype), games
     store[:games] = states
@@ -61,9 +76,14 @@ def search(
         rule.select(tree, plan, chosen)
         if count := find_new_moves(tree, simulation, stored, chosen, new):
             following, rewards = game.step(store.take(new[1, :count], 0), new[2, :count])
+            if following.dtype != store.dtype or following.shape != (count, *states.shape[1:]):
+                raise UsageError(
+                    f"The game's step turned states of {store.dtype} {list(states.shape[1:])} into "
+                    f"{following.dtype} {list(following.shape[1:])}. Keep one dtype and shape, from initial on."
+                )
             store[stored : stored + count], stored = following, stored + count
             _expand(tree, new[0, :count], rewards, following, checked_view(game, following), evaluate)
-        back_up(tree, chosen, float(discount))
+        back_up(tree, chosen, discount)
     action, policy, value = rule.conclude(tree, plan)
     return SearchResult(action, value, policy, *tree.root_moves())
 

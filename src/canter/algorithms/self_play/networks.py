@@ -68,7 +68,7 @@ class BoardPolicy(nn.Module):
         """By the run's rule, and by default with its number of simulations."""
         settings = self.settings
         rule = (
-            Gumbel(settings.considered_moves, settings.q_scale)
+            Gumbel(settings.considered_moves, settings.q_scale if explore else Gumbel.scale)
             if settings.rule == "gumbel"
             else PUCT(settings.c_puct, settings.root_noise, temperature=settings.temperature)
         )

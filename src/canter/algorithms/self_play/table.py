@@ -38,14 +38,13 @@ class Table:
         lengths: list[int] = []
         steps = [self._move(lengths) for _ in range(self._settings.rollout_steps)]
         played: Record = {key: np.stack([step[key] for step in steps]) for key in steps[0]}
-        outcomes = (played.pop(key) for key in ("value", "reward", "discount"))
-        targets = value_targets(*outcomes, lmbda=self._settings.lmbda)
-        if np.abs(targets).max() > 1 + _ROUNDING:
+        values, rewards, discounts = (played.pop(key) for key in ("value", "reward", "discount"))
+        if (most := np.abs(value_targets(rewards, rewards, discounts, 1.0)).max()) > 1 + _ROUNDING:
             raise UsageError(
-                f"A position of this game is worth {targets.flat[np.abs(targets).argmax()]:.3g}. "
-                "Scale its rewards so that they sum to within ±1."
+                f"Some moves of this game pay {most:.5g} in all. Scale its rewards to sum to within ±1."
             )
-        played["value_target"] = targets.astype(np.float32)
+        targets = value_targets(values, rewards, discounts, self._settings.lmbda)
+        played["value_target"] = targets.clip(-1, 1).astype(np.float32)
         return {key: array.reshape(-1, *array.shape[2:]) for key, array in played.items()}, lengths
 
     def state_dict(self) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from canter.core.errors import UsageError
 from canter.core.jit import kernel
 from canter.search.game import Game, View
 
@@ -28,12 +29,18 @@ class _InARow(Game):
         return np.zeros((count, 3), np.int64)
 
     def step(self, states: np.ndarray, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        actions = np.asarray(actions)
+        if actions.shape != (_count(states),) or actions.dtype.kind not in "iu":
+            raise UsageError(f"step takes one whole number for each of {len(states)} games: got {actions}.")
         following, rewards = np.empty((len(states), 3), np.int64), np.empty(len(states))
-        _step(states, actions, *self._rules, following, rewards)
+        if (row := _step(states, actions, *self._rules, following, rewards)) < len(states):
+            raise UsageError(
+                f"{actions[row]} is no legal move of the game in row {row}. See view(states).legal."
+            )
         return following, rewards
 
     def view(self, states: np.ndarray) -> View:
-        count = len(states)
+        count = _count(states)
         planes, players = np.empty((count, 2, len(self._bits)), np.float32), np.empty(count, np.int64)
         legal = np.empty((count, self.num_actions), np.bool_)
         _view(states, self._bits, self._reach, planes, legal, players)
@@ -79,12 +86,24 @@ class ConnectFour(_InARow):
         )
 
 
+def _count(states: np.ndarray) -> int:
+    if type(states) is not np.ndarray or states.shape[1:] != (3,) or states.dtype != np.int64:
+        raise UsageError(
+            "Give a batch of this game's states, such as game.initial(1) or replay(game, moves)."
+        )
+    return len(states)
+
+
 @kernel
 def _step(
     states: Any, actions: Any, reach: Any, full: int, height: int, line: int, following: Any, rewards: Any
-) -> None:
+) -> int:
+    """Returns how many games were stepped: it stops at an illegal move."""
     for game in range(len(states)):
-        mine, theirs, cells = states[game, 0], states[game, 1], reach[actions[game]]
+        mine, theirs = states[game, 0], states[game, 1]
+        cells = reach[actions[game]] if 0 <= actions[game] < len(reach) else 0
+        if states[game, 2] < 0 or not cells & ~(mine | theirs):
+            return game
         mine |= ((mine | theirs) + (cells & -cells)) & cells  # The carry runs up to the first free cell.
         won = False
         for direction in (1, height - 1, height, height + 1):
@@ -93,6 +112,7 @@ def _step(
         following[game, 0], following[game, 1] = theirs, mine
         following[game, 2] = -1 if won or mine | theirs == full else 1 - states[game, 2]
         rewards[game] = won
+    return len(states)
 
 
 @kernel

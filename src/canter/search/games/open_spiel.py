@@ -25,7 +25,7 @@ class OpenSpielGame(PlainGame):
             given = pyspiel.game_parameters_from_string(name) | parameters
             given.pop("name")
             self.game = game = pyspiel.load_game(short_name, given)
-        except (RuntimeError, TypeError) as error:
+        except (RuntimeError, TypeError, LookupError) as error:
             raise UsageError(f"OpenSpiel cannot make {name}: {error}") from None
         if reason := _why_not_searchable(game):
             raise UsageError(
