@@ -1,6 +1,7 @@
 import io
 import os
 import signal
+import time
 
 import numpy as np
 import pytest
@@ -11,12 +12,13 @@ from canter.core.errors import EnvOutputError, UsageError
 from canter.core.pool import WorkerError, channel
 from canter.core.specs import Binary, Categorical, Composite, Unbounded
 from canter.envs import ActionMask, ArrayEnv, GymEnv, ParallelEnv, RewardSum, SerialEnv, StepCounter
-from tests.processes import all_end, footprint, named_blocks
+from canter.envs import parallel as parallel_module
+from tests.processes import all_end, ctrl_c_after, footprint, named_blocks
 from tests.toy_envs import ArrayCounter, Counter, assert_same, values
 
 
 class Maze(ArrayEnv):
-    """Two rows with nested keys and an action mask. An illegal action raises."""
+    """Two rows with nested keys and an action mask. An illegal action is rewarded with -1."""
 
     def __init__(self, length):
         observed = Composite(
@@ -36,8 +38,8 @@ class Maze(ArrayEnv):
         return observation
 
     def step_arrays(self, action):
-        assert self.legal[[0, 1], action].all()
-        return self.observe(), action, self.rng.random(2) < 0.2
+        reward = np.where(self.legal[[0, 1], action], action, -1)
+        return self.observe(), reward, self.rng.random(2) < 0.2
 
 
 def mazes(kind, **options):
@@ -66,8 +68,26 @@ def test_parallel_equals_serial(parallel):
     assert parallel.set_seed(3) == serial.set_seed(3)
     data = seeded_rollout(parallel)
     assert_same(data, seeded_rollout(serial))
+    assert data["next", "reward"].min() == 0
     assert len(data["sensors", "noise"][..., 0, 0].unique()) == 6
     assert not torch.equal(data["action"], seeded_rollout(parallel, 1)["action"])
+
+
+@pytest.mark.parametrize("longest", [4, 7, 256])
+def test_stretches_of_random_steps_equal_serial(parallel, monkeypatch, longest):
+    serial, signals, signal_worker = mazes(SerialEnv), [], parallel._pool.signal
+    monkeypatch.setattr(parallel_module, "_LONGEST_STRETCH", longest)
+    monkeypatch.setattr(parallel._pool, "signal", lambda *request: signals.append(signal_worker(*request)))
+    results = []
+    for env in (parallel, serial):
+        monkeypatch.setattr(env, "action_masks", {})  # Random actions now depend on no observation.
+        first = seeded_rollout(env)
+        start = first[..., -1]["next"].set("memo", torch.ones(3, 2, 5, dtype=torch.bfloat16))
+        second = env.rollout(9, auto_reset=False, tensordict=start, break_when_any_done=False)
+        results.append([first, second, env.rollout(2, break_when_any_done=False)])
+    for ours, theirs in zip(*results, strict=True):
+        assert_same(ours, theirs)
+    assert len(signals) <= 2 * (7 + 29 // longest)  # Not one for each step.
 
 
 def test_a_partial_reset_keeps_the_other_rows(parallel):
@@ -153,6 +173,34 @@ def test_four_workers_differ_and_equal_a_rebuild_and_the_serial_env():
     assert len(data["observation"][:, 0].unique(dim=0)) == 4
     assert_same(data, first_steps(ParallelEnv, num_processes=3))
     assert_same(data, first_steps(SerialEnv))
+
+
+class StillbornOrSlow(Counter):
+    def _reset(self, tensordict):
+        self.pause = tensordict["pause"].item() if tensordict is not None and "pause" in tensordict else 0
+        return super()._reset(tensordict).set("done", torch.tensor([not self.pause]))
+
+    def _step(self, tensordict):
+        time.sleep(self.pause)
+        return super()._step(tensordict)
+
+
+@pytest.mark.slow
+def test_a_stretch_keeps_odd_flags_survives_an_interrupt_and_times_out_by_the_step():
+    def paused(env, seconds):
+        start = TensorDict(pause=torch.full((2, 1), seconds), batch_size=[2])
+        return env.rollout(30, tensordict=start, break_when_any_done=False)
+
+    makers = [lambda length=length: StillbornOrSlow(length) for length in (30, 45)]
+    with ParallelEnv(2, makers, timeout=2) as env:
+        with pytest.raises(KeyboardInterrupt), ctrl_c_after(0.3):
+            paused(env, 0.1)
+        assert paused(env, 0.1).batch_size == (2, 30)  # In all it takes longer than the timeout.
+        for each in (env, serial := SerialEnv(2, makers)):
+            each.set_seed(0)
+        assert_same(*(each.rollout(100, break_when_any_done=False) for each in (env, serial)))
+        with pytest.raises(WorkerError, match="is stuck"):
+            paused(env, 1000.0)
 
 
 class GloballyRandom(Counter):

@@ -37,3 +37,18 @@ def test_keys_that_come_go_and_widen_are_kept_in_uncleared_memory(width, stop_wh
     info = record.get(("next", "info"), np.zeros((2, steps, width)))
     assert (info == np.array([float(value or 0) for value in given_values])[:, None]).all()
     assert record["observation"][..., 0].tolist() == [list(range(1, steps + 1))] * 2
+
+
+@given(VALUES)
+def test_many_steps_at_once_are_written_as_one_by_one(given_values):
+    def uncleared(key, shape, example):
+        return np.full(shape, 77, example.dtype)
+
+    steps = 2 * len(given_values)
+    singly, in_pairs = rollout.Columns(steps, uncleared), rollout.Columns(steps, uncleared)
+    for pair, value in enumerate(given_values):
+        stretch = {} if value is None else {"info": value + np.arange(6, dtype=value.dtype).reshape(2, 3, 1)}
+        in_pairs.write_many(2 * pair, 2 * pair + 2, stretch)
+        for time in range(2):
+            singly.write(2 * pair + time, {key: array[:, time] for key, array in stretch.items()})
+    np.testing.assert_equal(in_pairs.finish(steps), singly.finish(steps))

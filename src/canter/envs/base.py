@@ -246,10 +246,18 @@ class EnvBase(Specified):
         outputs.add_missing_flags(env, state)
         between = None if callback is None else lambda record: callback(self, env.pack(record))
         flat_policy = as_flat_policy(policy, env)
+        if isinstance(flat_policy, RandomActions) and not (
+            env.action_masks or callback or break_when_any_done
+        ):
+            return env.pack_steps(env._run_blind(flat_policy, state, max_steps))
         steps = run_steps(
             env, flat_policy, state, max_steps, stop_when_done=break_when_any_done, callback=between
         )
         return env.pack_steps(steps)
+
+    def _run_blind(self, policy: FlatPolicy, state: Record, steps: int) -> Record:
+        """`run_steps` for a policy that looks at nothing, so that its actions can be drawn in advance."""
+        return run_steps(self, policy, state, steps)
 
     def set_seed(self, seed: int, static_seed: bool = False) -> int:
         """Seed the env and its random actions, and return a seed for the next env (`seed`, if `static_seed`)."""

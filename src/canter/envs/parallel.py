@@ -6,23 +6,38 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import torch
 
 from canter.core import arrays, process_streams
 from canter.core.errors import EnvOutputError, UsageError
 from canter.core.pool import DEFAULT_TIMEOUT, WorkerPool
-from canter.core.record import Record, to_array
-from canter.core.shared import Layout, SharedRecord, copy_into, layout_of
+from canter.core.record import FLAGS, FlatPolicy, Record
+from canter.core.shared import Layout, SharedRecord, byte_count, copy_into, free_bytes, layout_of
 from canter.core.specs import stack_specs
 from canter.core.specs.base import Device
 from canter.envs.base import EnvBase
-from canter.envs.batched import EnvCreator, MakeEnv, SerialEnv, env_creators
+from canter.envs.batched import MakeEnv, env_creators
+from canter.envs.parallel_worker import (
+    KINDS,
+    MASK,
+    OVER_TIME,
+    RESET_IN,
+    RESET_OUT,
+    SLOTS,
+    STEP_IN,
+    STEP_OUT,
+    STRETCH_IN,
+    STRETCH_OUT,
+    Share,
+    request,
+    take_over_time,
+)
+from canter.envs.parallel_worker import on_host as on_host
+from canter.envs.rollout import Columns
 from canter.envs.specified import SPEC_KINDS
 
-# Records cross in shared blocks. Each kind of record has a few slots, one for each layout that it has had.
-_STEP_IN, _STEP_OUT, _RESET_IN, _RESET_OUT = range(4)
-_SLOTS = 4
-_MASK = "_reset"
+# A stretch is the steps that workers take without a round trip between them.
+_STRETCH_BYTES = 2**22
+_SHORTEST_STRETCH, _LONGEST_STRETCH = 4, 256
 
 
 class ParallelEnv(EnvBase):
@@ -51,7 +66,7 @@ class ParallelEnv(EnvBase):
         shares = list(itertools.pairwise(-(-num_workers * index // count) for index in range(count + 1)))
         self._pool = WorkerPool(
             [
-                functools.partial(_Share, creators[start:stop], start, seed)
+                functools.partial(Share, creators[start:stop], start, seed)
                 for (start, stop), seed in zip(shares, process_streams.fresh_seeds(count), strict=True)
             ],
             timeout,
@@ -70,24 +85,52 @@ class ParallelEnv(EnvBase):
         size = self.num_rows // num_workers
         self._rows = [slice(start * size, stop * size) for start, stop in shares]
         self._everyone = list(range(count))
-        self._blocks: list[list[Record]] = [[] for _ in range(4)]
-        self._made = [0] * 4
+        self._blocks: list[list[Record]] = [[] for _ in KINDS]
+        self._made = [0] * len(KINDS)
 
     def reset_rows(self, mask: np.ndarray, given: Record, **options: Any) -> Record:
-        slot = self._post(_RESET_IN, {**given, _MASK: mask})
+        slot = self._post(RESET_IN, {**given, MASK: mask})
         workers = [index for index, rows in enumerate(self._rows) if arrays.any_true(mask[rows])]
         for index in workers:
             if options:
                 self._pool.send(index, "reset", slot, options)
             else:
-                self._pool.signal(index, _SLOTS + slot)
-        return self._gather(_RESET_OUT, workers)
+                self._pool.signal(index, request(RESET_IN, slot))
+        return self._gather(RESET_OUT, workers)
 
     def step_rows(self, record: Record) -> Record:
-        slot = self._post(_STEP_IN, record)
-        for index in self._everyone:
-            self._pool.signal(index, slot)
-        return self._gather(_STEP_OUT, self._everyone)
+        return self._ask_all(request(STEP_IN, self._post(STEP_IN, record)), STEP_OUT)
+
+    def _run_blind(self, policy: FlatPolicy, state: Record, steps: int) -> Record:
+        """Workers get the actions of a whole stretch at once, and reset their own rows on the way."""
+        actions = self.unpack(self.full_action_spec.zero())
+        step_bytes = 2 * byte_count(layout_of(state | actions))
+        capacity = min(_STRETCH_BYTES // step_bytes, _LONGEST_STRETCH)
+        if min(steps, capacity) < _SHORTEST_STRETCH or free_bytes() < 4 * _STRETCH_BYTES:
+            return super()._run_blind(policy, state, steps)
+        columns, ended = Columns(steps), state["done"].copy()
+        for start in range(0, steps, capacity):
+            count, plan = min(capacity, steps - start), Columns(capacity)
+            for time in range(count):
+                plan.write(time, policy({}))
+            posted = {(OVER_TIME, key): array for key, array in plan.padded(count).items()}
+            slot = self._post(STRETCH_IN, {**state, **posted})
+            state = self._ask_all(request(STRETCH_IN, slot, count), STRETCH_OUT)
+            columns.write_many(start, start + count, take_over_time(state))
+        record = columns.finish(steps)
+        if arrays.any_true(record["done"]):
+            # Some reset set a flag. Only we can tell if it was of part of the batch, which clears the flags.
+            all_ended = np.concatenate([ended[:, None], record["next", "done"][:, :-1]], 1).all(0)
+            for flag in FLAGS:
+                record[flag] &= all_ended
+        return record
+
+    def _ask_all(self, number: int, reply_kind: int) -> Record:
+        for index in reversed(
+            self._everyone
+        ):  # The first is then the last to finish, and we sleep only once.
+            self._pool.signal(index, number)
+        return self._gather(reply_kind, self._everyone)
 
     def _post(self, kind: int, record: Record) -> int:
         """Put `record` where the workers can read it, and return its slot."""
@@ -99,11 +142,11 @@ class ParallelEnv(EnvBase):
         return slot
 
     def _gather(self, kind: int, workers: list[int]) -> Record:
-        """A worker replies with the slot that it wrote to, or with the record itself if none fits."""
+        """The replies as one record, on a shared block that the next request of this kind refills."""
         replies = [self._pool.receive(index) for index in workers]
         first, blocks = replies[0], self._blocks[kind]
         if type(first) is int and replies.count(first) == len(replies):
-            return arrays.copy_record(blocks[first])
+            return blocks[first].copy()
         records = [
             reply
             if isinstance(reply, dict)
@@ -116,10 +159,10 @@ class ParallelEnv(EnvBase):
         for index, record in zip(workers, records, strict=True):
             for key, array in block.items():
                 array[self._rows[index]] = record[key]
-        return arrays.copy_record(block)
+        return block.copy()
 
     def _add_block(self, kind: int, layout: Layout) -> int:
-        slot = self._made[kind] % _SLOTS
+        slot = self._made[kind] % SLOTS
         try:
             with SharedRecord.offered(layout) as shared:
                 self._pool.call_each("attach", kind, slot, shared)
@@ -153,7 +196,7 @@ class ParallelEnv(EnvBase):
 
     def close(self) -> None:
         self._pool.close()
-        self._blocks = [[] for _ in range(4)]
+        self._blocks = [[] for _ in KINDS]
 
 
 def common_layout(records: Sequence[Record], rows: int) -> Layout:
@@ -165,75 +208,3 @@ def common_layout(records: Sequence[Record], rows: int) -> Layout:
             raise EnvOutputError(f"The workers disagree on {key!r}: its shapes are {shapes}.")
         layout[key] = (rows, *shapes[0]), arrays.concatenate([record[key][:0] for record in records]).dtype
     return layout
-
-
-def on_host(record: Record) -> Record:
-    return {
-        k: to_array(array.cpu()) if isinstance(array, torch.Tensor) else array for k, array in record.items()
-    }
-
-
-class _Share:
-    """One worker's envs."""
-
-    def __init__(self, creators: list[EnvCreator], first_env: int, seed: int) -> None:
-        process_streams.seed_process(seed)
-        batch = SerialEnv(len(creators), creators)
-        self._members = batch._envs
-        self._env = batch if len(creators) > 1 else self._members[0]
-        start = first_env * self._members[0].num_rows
-        self._rows = slice(start, start + batch.num_rows)
-        self._blocks: list[list[Record]] = [[] for _ in range(4)]
-
-    def describe(self) -> list[dict[str, Any]]:
-        return [
-            {
-                "specs": env._specs,
-                "device": env.device,
-                "batch_size": env.batch_size,
-                "action_masks": env.action_masks,
-            }
-            for env in self._members
-        ]
-
-    def attach(self, kind: int, slot: int, shared: SharedRecord) -> None:
-        self._blocks[kind][slot : slot + 1] = [shared.rows(self._rows)]
-
-    def signal(self, number: int) -> int | Record:
-        if number >= _SLOTS:
-            return self.reset(number - _SLOTS, {})
-        return self._reply(_STEP_OUT, self._env.step_rows(self._read(_STEP_IN, number)))
-
-    def reset(self, slot: int, options: dict[str, Any]) -> int | Record:
-        given = self._read(_RESET_IN, slot)
-        mask = arrays.to_host(given.pop(_MASK)).copy()
-        return self._reply(_RESET_OUT, self._env.reset_rows(mask, given, **options))
-
-    def set_seed(self, seed: int, static_seed: bool) -> int:
-        process_streams.seed_process(seed)
-        return self._env.set_seed(seed, static_seed)
-
-    def save(self) -> dict[str, Any]:
-        return {"env": self._env.state_dict(), "streams": process_streams.save_process()}
-
-    def load(self, state: Mapping[str, Any]) -> bool:
-        restored = self._env.load_state_dict(state["env"])
-        process_streams.load_process(state["streams"])
-        return restored is not False
-
-    def close(self) -> None:
-        self._env.close()
-
-    def _read(self, kind: int, slot: int) -> Record:
-        record, device = self._blocks[kind][slot], self._env.array_device
-        if device is None:
-            return record.copy()
-        return {key: torch.as_tensor(array, device=device) for key, array in record.items()}
-
-    def _reply(self, kind: int, record: Record) -> int | Record:
-        if self._env.array_device is not None:
-            record = on_host(record)
-        for slot, block in enumerate(self._blocks[kind]):
-            if copy_into(block, record):
-                return slot
-        return on_host(record)

@@ -44,7 +44,7 @@ def run_steps(
     with the same `state` goes on where this one stopped.
     """
     capacity = min(steps, _FIRST_CAPACITY) if stop_when_done else steps
-    before, after = _Columns(capacity, allocate, as_key), _Columns(capacity, allocate, next_key)
+    before, after = Columns(capacity, allocate, as_key), Columns(capacity, allocate, next_key)
     step_rows, reward_keys, any_true = env.step_rows, env.reward_keys, arrays.any_true
     for time in range(steps):
         if any_true(state["done"]):
@@ -76,10 +76,12 @@ def new_array(key: Key, shape: Sequence[int], example: Array) -> Array:
     return np.empty(shape, example.dtype) if isinstance(example, np.ndarray) else example.new_empty(shape)
 
 
-class _Columns:
+class Columns:
     """One `[rows, time, ...]` array for each key, with zeros at the steps that lack the key."""
 
-    def __init__(self, capacity: int, allocate: Allocate | None, stored_key: Callable[[Key], Key]) -> None:
+    def __init__(
+        self, capacity: int, allocate: Allocate | None = None, stored_key: Callable[[Key], Key] = as_key
+    ) -> None:
         self.capacity = capacity
         self._allocate = allocate or new_array
         self._stored_key = stored_key
@@ -90,7 +92,8 @@ class _Columns:
         for key, array in record.items():
             column, shape, dtype, queued = columns.get(key) or self._begin(time, key, array)
             if array.dtype is not dtype or array.shape != shape:
-                self._write_unlike(time, key, array)
+                column = self._fitted(time, key, array)
+                column[time] = arrays.like(array, column)
             elif queued is None:
                 column[time] = array
             else:
@@ -99,14 +102,29 @@ class _Columns:
             for key in columns.keys() - record.keys():
                 self._flushed(key, time)[time] = 0
 
+    def write_many(self, start: int, stop: int, record: Record) -> None:
+        """Write the first `stop - start` steps of `[rows, time, ...]` arrays."""
+        for key, array in record.items():
+            steps = array.swapaxes(0, 1)[: stop - start]
+            if key not in self._columns:
+                self._begin(start, key, steps[0])
+            column = self._fitted(start, key, steps[0])
+            column[start:stop] = arrays.like(steps, column)
+        for key in self._columns.keys() - record.keys():
+            self._flushed(key, start)[start:stop] = 0
+
     def grow(self, limit: int) -> None:
         filled, self.capacity = self.capacity, min(2 * self.capacity, limit)
         for key in self._columns:
             column = self._flushed(key, filled)
             self._add(key, column[0])[0][:filled] = column
 
+    def padded(self, steps: int) -> Record:
+        """The arrays at their full capacity, of which the first `steps` steps have been written."""
+        return {self._stored_key(key): self._flushed(key, steps).swapaxes(0, 1) for key in self._columns}
+
     def finish(self, steps: int) -> Record:
-        record = {self._stored_key(key): self._flushed(key, steps).swapaxes(0, 1) for key in self._columns}
+        record = self.padded(steps)
         if steps == self.capacity:
             return record
         return {key: arrays.copy(array[:, :steps]) for key, array in record.items()}
@@ -134,8 +152,8 @@ class _Columns:
         self._columns[key] = entry
         return entry
 
-    def _write_unlike(self, time: int, key: Key, array: Array) -> None:
-        """Write a value unlike the earlier ones without broadcasting or rounding it."""
+    def _fitted(self, time: int, key: Key, array: Array) -> Array:
+        """The key's column, widened if it would round `array`. A shape that would broadcast is refused."""
         column, (_, shape, dtype, _) = self._flushed(key, time), self._columns[key]
         if array.shape != shape:
             raise EnvOutputError(
@@ -149,4 +167,4 @@ class _Columns:
                 earlier = to_array(to_tensor(column[:time]).to(wider))
                 column = self._add(key, earlier[0])[0]
                 column[:time] = earlier
-        column[time] = array
+        return column

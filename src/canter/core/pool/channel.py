@@ -23,15 +23,31 @@ class Hangup(BaseException):
 
 
 class Channel:
-    """One end of a socket pair. Whenever the socket's timeout passes, `stalled` is called, and may raise."""
+    """One end of a line. Whenever a read or a write has waited out `set_timeout`, `stalled` is called.
 
-    def __init__(self, end: socket.socket, stalled: Callable[[], None] = lambda: None) -> None:
-        self.socket, self._stalled = end, stalled
+    Each direction has its own socket pair. On a shared one, reading a reply wakes its sender for nothing.
+    """
+
+    def __init__(
+        self, incoming: socket.socket, outgoing: socket.socket, stalled: Callable[[], None] = lambda: None
+    ) -> None:
+        self.incoming, self.outgoing, self._stalled = incoming, outgoing, stalled
         self._header = bytearray(_HEADER.size)
         self._is_sending = False
-        end.set_inheritable(False)
-        if end.family in (socket.AF_INET, socket.AF_INET6):  # Windows makes its pairs of TCP sockets.
-            end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        incoming.set_inheritable(False)
+        outgoing.set_inheritable(False)
+        if outgoing.family in (socket.AF_INET, socket.AF_INET6):  # Windows makes its pairs of TCP sockets.
+            outgoing.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+
+    def set_timeout(self, seconds: float | None) -> None:
+        for end, option in ((self.incoming, socket.SO_RCVTIMEO), (self.outgoing, socket.SO_SNDTIMEO)):
+            if seconds and sys.platform == "linux":  # Python's own timeout adds a poll to every call.
+                end.settimeout(None)
+                end.setsockopt(
+                    socket.SOL_SOCKET, option, struct.pack("ll", *divmod(int(seconds * 1e6), 10**6))
+                )
+            else:
+                end.settimeout(seconds)
 
     @property
     def is_torn(self) -> bool:
@@ -59,15 +75,16 @@ class Channel:
         return kind, tag, Pickled(pickled)
 
     def close(self) -> None:
-        with contextlib.suppress(OSError):
-            self.socket.shutdown(socket.SHUT_RDWR)  # Hangs up even if a forked process holds a copy.
-        self.socket.close()
+        for end in (self.incoming, self.outgoing):
+            with contextlib.suppress(OSError):
+                end.shutdown(socket.SHUT_RDWR)  # Hangs up even if a forked process holds a copy.
+            end.close()
 
     def _write(self, data: Any) -> None:
         while data:
             try:
-                data = data[self.socket.send(data) :]
-            except TimeoutError:
+                data = data[self.outgoing.send(data) :]
+            except (TimeoutError, BlockingIOError):
                 self._stalled()
             except ConnectionError:
                 raise Hangup from None
@@ -75,8 +92,8 @@ class Channel:
     def _fill(self, buffer: Any) -> None:
         while True:
             try:
-                count = self.socket.recv_into(buffer)
-            except TimeoutError:
+                count = self.incoming.recv_into(buffer)
+            except (TimeoutError, BlockingIOError):
                 self._stalled()
                 continue
             except ConnectionError:

@@ -55,9 +55,10 @@ class WorkerPool:
         _OPEN_POOLS.add(self)
         try:
             for index in range(len(makers)):
-                process, end = spawning.spawn(index, (timeout or DEFAULT_TIMEOUT) / 4)
-                end.settimeout(_CHECK_SECONDS)
-                self._workers.append(_Worker(process, Channel(end, _stall_handler(self, index))))
+                beat_seconds = (timeout or DEFAULT_TIMEOUT) / 4
+                process, channel = spawning.spawn(index, beat_seconds, _stall_handler(self, index))
+                self._workers.append(_Worker(process, channel))
+                channel.set_timeout(_CHECK_SECONDS)
             self.pids = [worker.process.pid for worker in self._workers]
             for index, maker in enumerate(pickled):
                 self._request(index, CALL, maker)
@@ -88,7 +89,7 @@ class WorkerPool:
     def receive_first(self, indices: Sequence[int]) -> tuple[int, Any]:
         """The first of these workers to have a result, and that result."""
         while True:
-            ends = [self._worker(index).channel.socket for index in indices]
+            ends = [self._worker(index).channel.incoming for index in indices]
             start = time.monotonic()
             ready = connection.wait(ends, _CHECK_SECONDS)
             silent = [index for index, end in zip(indices, ends, strict=True) if end not in ready]
@@ -164,7 +165,9 @@ class WorkerPool:
         worker = self._workers[index]
         with contextlib.suppress(Hangup):
             while not worker.channel.is_torn:
-                kind, _, content = Channel(worker.channel.socket, _hang_up).receive()
+                kind, _, content = Channel(
+                    worker.channel.incoming, worker.channel.outgoing, _hang_up
+                ).receive()
                 if kind == FAILURE and isinstance(content, Pickled):
                     return content.load().as_error(index)
         worker.process.join(_STOP_AFTER_FAILURE_SECONDS)

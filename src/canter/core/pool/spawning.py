@@ -7,10 +7,11 @@ import signal
 import socket
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from multiprocessing import resource_tracker
 from multiprocessing.process import BaseProcess
 
+from canter.core.pool.channel import Channel
 from canter.core.pool.failures import MISSING_GUARD_STATUS
 from canter.core.pool.worker import serve
 
@@ -24,17 +25,17 @@ _THREAD_VARIABLES = (
 )
 
 
-def spawn(index: int, beat_seconds: float) -> tuple[BaseProcess, socket.socket]:
-    """A new worker, and our end of its socket pair."""
+def spawn(index: int, beat_seconds: float, stalled: Callable[[], None]) -> tuple[BaseProcess, Channel]:
+    """A new worker, and our end of the line to it."""
     if multiprocessing.current_process().name.startswith(_NAME) and multiprocessing.parent_process() is None:
         os._exit(MISSING_GUARD_STATUS)  # We are a worker that is still importing the user's script.
-    ours, theirs = socket.socketpair()
+    (our_in, their_out), (their_in, our_out) = socket.socketpair(), socket.socketpair()
     process = multiprocessing.get_context("spawn").Process(
-        target=serve, args=(theirs, beat_seconds), name=f"{_NAME} {index}", daemon=True
+        target=serve, args=(their_in, their_out, beat_seconds), name=f"{_NAME} {index}", daemon=True
     )
-    with theirs, _one_thread(), _importable_main(), _interrupts_held():
+    with their_in, their_out, _one_thread(), _importable_main(), _interrupts_held():
         process.start()
-    return process, ours
+    return process, Channel(our_in, our_out, stalled)
 
 
 def stop(processes: Sequence[BaseProcess], seconds: float) -> None:

@@ -34,20 +34,20 @@ def heartbeat(*_: object) -> None:
     if (now := time.monotonic()) < _Pulse.next_look or _Pulse.channel is None:
         return
     _Pulse.next_look = now + _LOOK_UP_SECONDS
-    if connection.wait([_Pulse.channel.socket], 0):
+    if connection.wait([_Pulse.channel.incoming], 0):
         raise _Superseded
     if now >= _Pulse.next_beat:
         _Pulse.next_beat = now + _Pulse.beat_seconds
         _Pulse.channel.send(BEAT, 0)
 
 
-def serve(end: socket.socket, beat_seconds: float) -> None:
+def serve(incoming: socket.socket, outgoing: socket.socket, beat_seconds: float) -> None:
     """The first request brings the maker of the object. The worker ends when a call raises, or on a hangup."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches every process, and the parent decides.
     _end_with_parent()
     multiprocessing.current_process().daemon = False  # An env may start processes of its own.
-    channel = _Pulse.channel = Channel(end)
-    end.settimeout(None)
+    channel = _Pulse.channel = Channel(incoming, outgoing)
+    channel.set_timeout(None)
     _Pulse.beat_seconds = beat_seconds
     served, tag = None, 0
     try:
