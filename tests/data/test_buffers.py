@@ -349,3 +349,53 @@ def test_a_copy_goes_on_alike_and_apart(storage, duplicate):
 def test_mistakes_are_named(mistake, error, message):
     with pytest.raises(error, match=message):
         mistake()
+
+
+@pytest.mark.parametrize("by_loading", [False, True])
+def test_no_batch_of_an_earlier_size_is_handed_out(by_loading):
+    buffer = make_buffer(sampler="without replacement", size=12, batch_size=2, prefetch=3)
+    buffer.extend(steps(range(12)))
+    buffer.sample()
+    if by_loading:
+        saved = buffer.state_dict()
+        buffer = make_buffer(sampler="without replacement", size=12, batch_size=3, prefetch=3)
+        buffer.load_state_dict(saved)
+    else:
+        buffer.batch_size = 3
+    batches = list(buffer)
+    assert [len(batch) for batch in batches] == [3] * 4
+    assert sorted(torch.cat(batches)["number"].tolist()) == list(range(12))
+    for wrong in (None, 0):
+        with pytest.raises(UsageError, match="batch_size"):
+            buffer.batch_size = wrong
+
+
+@pytest.mark.timeout(60)
+@pytest.mark.parametrize("sampler", ["without replacement", next(iter(SAMPLERS))])
+def test_a_buffer_can_be_sampled_and_saved_inside_its_own_snapshot(sampler):
+    buffer, loaded = (make_buffer(sampler=sampler, size=12, batch_size=2, prefetch=1) for _ in range(2))
+    buffer.extend(steps(range(12)))
+    buffer.sample()
+    with buffer.snapshot() as state:
+        seen = [buffer.sample()["number"].tolist() for _ in range(4)]
+        buffer.state_dict()
+        loaded.load_state_dict(state)
+    seen.append(buffer.sample()["number"].tolist())
+    assert seen == [loaded.sample()["number"].tolist() for _ in range(5)]
+
+
+@pytest.mark.parametrize("name", [name for name in data.__all__ if name.endswith("Buffer")])
+def test_an_unknown_keyword_is_refused_in_the_buffers_own_name(name):
+    needed = {"alpha": 1, "beta": 1} if "Prioritized" in name else {}
+    with pytest.raises(TypeError, match=rf"^{name}\(\).*'prefech'.*Did you mean prefetch"):
+        getattr(data, name)(prefech=2, **needed)
+
+
+def test_storages_samplers_and_writers_show_users_only_their_settings():
+    parts = [make(4) for make in STORAGES.values()] + [data.RoundRobinWriter()]
+    parts += [data.SamplerWithoutReplacement(), data.PrioritizedSliceSampler(4, 1, 1, slice_len=2)]
+    shown = {name for part in parts for name in dir(part) if not name.startswith("_")}
+    assert shown == {
+        *("max_size", "ndim", "device", "scratch_dir", "compression_level", "alpha", "beta", "eps"),
+        *("ran_out", "drop_last", "shuffle", "num_slices", "slice_len", "strict_length"),
+    }

@@ -204,7 +204,10 @@ def test_mistakes_are_named(build, message):
 
 
 def test_unknown_arguments_are_refused():
-    with pytest.raises(TypeError, match="colour"):
+    for name in "LSTMModule", "GRUModule", "OneHotCategorical":
+        with pytest.raises(TypeError, match=f"^{name}.*colour"):
+            getattr(canter.modules, name)(2, 2, colour=1)
+    with pytest.raises(TypeError, match=r"^ProbabilisticActor.*colour"):
         gaussian_actor(canter.modules, colour=1)
 
 

@@ -284,7 +284,7 @@ def test_float64_stays_float64(name):
 
 @every_loss
 def test_an_argument_that_is_not_implemented_is_refused(name):
-    with pytest.raises(TypeError, match="deactivate_vmap"):
+    with pytest.raises(TypeError, match=rf"^{name}\(\).*deactivate_vmap"):
         build(name, deactivate_vmap=True)
 
 
@@ -294,3 +294,22 @@ def test_cuda_equals_the_cpu(name):
     loss, batch = build(name, networks(name, distribution=FixedNoise)), batch_for(name)
     found = terms(copy.deepcopy(loss).cuda(), batch.cuda())
     assert_close(found, terms(loss, batch), check_device=False, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("change", ["a replaced forward", "a backward pre-hook"])
+def test_whatever_was_added_to_a_layer_is_run(change):
+    (network,), calls = networks("DQNLoss"), []
+    layer = next(module for module in network.modules() if isinstance(module, torch.nn.Linear))
+    if change == "a replaced forward":
+        layer.forward = lambda x: calls.append(1) or torch.nn.Linear.forward(layer, x)
+    else:
+        layer.register_full_backward_pre_hook(lambda *_: calls.append(1))
+    batch = batch_for("DQNLoss")
+    batch["observation"].requires_grad_()
+    build("DQNLoss", [network], delay_value=False)(batch)["loss"].backward()
+    assert calls
+
+
+def test_a_kl_from_no_samples_is_refused():
+    with pytest.raises(ValueError, match="samples_mc_kl"):
+        build("KLPENPPOLoss", samples_mc_kl=0)

@@ -98,9 +98,7 @@ def _encode(value: Any, blobs: list[Any], where: tuple[Any, ...]) -> Any:
     elif isinstance(value, list | tuple):
         items = [_encode(item, blobs, (*where, place)) for place, item in enumerate(value)]
         return items if isinstance(value, list) else {"tuple": items}
-    elif isinstance(value, Mapping) and not hasattr(
-        value, "batch_size"
-    ):  # A TensorDict would lose its shape.
+    elif isinstance(value, Mapping) and not hasattr(value, "batch_size"):  # Not a TensorDict.
         pairs = value.items()
         return {"dict": [[_encode(k, blobs, where), _encode(v, blobs, (*where, k))] for k, v in pairs]}
     place = "".join(f"[{part!r}]" for part in where)

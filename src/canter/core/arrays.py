@@ -8,6 +8,12 @@ import torch
 
 from canter.core.record import Array, Record, to_tensor
 
+_SHARED_NAMES = (
+    "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float16 float32 float64 complex64 complex128"
+)
+NUMPY_DTYPES = {getattr(torch, name): np.dtype(name) for name in _SHARED_NAMES.split()}
+TORCH_DTYPES = {dtype: torch_dtype for torch_dtype, dtype in NUMPY_DTYPES.items()}
+
 
 def numpy_dtype(dtype: torch.dtype) -> np.dtype:
     return torch.empty(0, dtype=dtype, device="cpu").numpy().dtype
@@ -17,8 +23,14 @@ def torch_dtype(dtype: Any) -> torch.dtype:
     return dtype if isinstance(dtype, torch.dtype) else torch.from_numpy(np.empty(0, dtype)).dtype
 
 
-def to_host(array: Array) -> Array:
-    return array if isinstance(array, (np.ndarray, np.generic)) else array.detach().cpu().numpy()
+def to_host(array: Any) -> Array:
+    """`array` in the CPU's memory, without a gradient, and as NumPy's where that has the dtype."""
+    if not isinstance(array, torch.Tensor):
+        return array
+    try:
+        return array.numpy()  # Much faster than forcing, where it works.
+    except (TypeError, RuntimeError):
+        return array.numpy(force=True) if array.dtype in NUMPY_DTYPES else array.detach().cpu()
 
 
 def like(array: Array, other: Array) -> Array:

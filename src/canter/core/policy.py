@@ -29,18 +29,23 @@ class Host(Protocol):
 
 
 class RandomPolicy:
-    """Draws actions from `action_spec`. In a rollout or a collector, the env's seed fixes them."""
+    """Draws actions from `action_spec`. In a rollout or a collector, the env's seed fixes them.
+
+    Args:
+        action_spec: the spec of one action, or a `Composite` of several.
+        action_key: where the one action is written.
+    """
 
     def __init__(self, action_spec: TensorSpec | Composite, action_key: Key = "action") -> None:
         self.action_spec = action_spec
         self.action_key = as_key(action_key)
 
-    def specs(self) -> dict[Key, TensorSpec]:
+    def _specs(self) -> dict[Key, TensorSpec]:
         spec = self.action_spec
         return spec.leaves() if isinstance(spec, Composite) else {self.action_key: spec}
 
     def __call__(self, tensordict: TensorDictBase) -> TensorDictBase:
-        for key, spec in self.specs().items():
+        for key, spec in self._specs().items():
             has_batch = spec.shape[: tensordict.ndim] == tensordict.batch_size
             tensordict.set(key, spec.rand(None if has_batch else tensordict.batch_size))
         return tensordict
@@ -104,7 +109,7 @@ def as_flat_policy(
     if policy is None:
         return env.random_policy()
     if type(policy) is RandomPolicy:
-        return env.random_policy(policy.specs())
+        return env.random_policy(policy._specs())
     if not callable(policy):
         raise TypeError(f"A policy is a module or another callable, not a {type(policy).__name__}.")
     call = _on_tensordicts(policy, env) if takes_tensors(policy) else policy

@@ -95,6 +95,24 @@ def unflatten_rows(record: Record, batch_size: Sequence[int]) -> Record:
     return {key: array.reshape((*batch_size, *array.shape[1:])) for key, array in record.items()}
 
 
+def nest(record: Record) -> dict[str, Any]:
+    """Tensors on the memory of `record`, in a dict for each group."""
+    tree: dict[str, Any] = {}
+    for key, array in record.items():
+        try:  # Every sample and step comes through here, so the usual case is spared a call.
+            tensor = torch.from_numpy(array) if isinstance(array, np.ndarray) else array
+        except ValueError:
+            tensor = to_tensor(array)
+        if isinstance(key, str):
+            tree[key] = tensor
+            continue
+        group = tree
+        for part in key[:-1]:
+            group = group.setdefault(part, {})
+        group[key[-1]] = tensor
+    return tree
+
+
 def wrap(
     record: Record,
     batch_size: Sequence[int],
@@ -102,13 +120,4 @@ def wrap(
     names: Sequence[str | None] | None = None,
 ) -> TensorDict:
     """A TensorDict on the memory of `record`, whose arrays start with `batch_size`."""
-    tree: dict[str, Any] = {}
-    for key, array in record.items():
-        if isinstance(key, str):
-            tree[key] = to_tensor(array)
-            continue
-        group = tree
-        for part in key[:-1]:
-            group = group.setdefault(part, {})
-        group[key[-1]] = to_tensor(array)
-    return TensorDict(tree, batch_size=batch_size, device=device, names=names)
+    return TensorDict(nest(record), batch_size=batch_size, device=device, names=names)

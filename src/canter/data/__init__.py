@@ -10,14 +10,16 @@ from canter.core.specs import (
     TensorSpec,
     Unbounded,
 )
-from canter.data.buffers import PrioritizedReplayBuffer, ReplayBuffer
+from canter.data.buffers import ReplayBuffer
 from canter.data.multi_step import MultiStep
+from canter.data.prioritized_buffers import PrioritizedReplayBuffer, TensorDictPrioritizedReplayBuffer
 from canter.data.samplers.prioritized import PrioritizedSampler
 from canter.data.samplers.slices import PrioritizedSliceSampler, SliceSampler
 from canter.data.samplers.uniform import RandomSampler, SamplerWithoutReplacement
-from canter.data.storages.columns import LazyMemmapStorage, LazyTensorStorage
+from canter.data.storages.columns import LazyTensorStorage
 from canter.data.storages.lists import CompressedListStorage, ListStorage
-from canter.data.tensordict_buffers import TensorDictPrioritizedReplayBuffer, TensorDictReplayBuffer
+from canter.data.storages.memmap import LazyMemmapStorage
+from canter.data.tensordict_buffers import TensorDictReplayBuffer
 from canter.data.writers import RoundRobinWriter, TensorDictRoundRobinWriter
 
 __all__ = [

@@ -7,14 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from canter.core.arrays import NUMPY_DTYPES, TORCH_DTYPES, to_host
 from canter.core.errors import UsageError
 from canter.core.record import Array
-
-_SHARED_NAMES = (
-    "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float16 float32 float64 complex64 complex128"
-)
-NUMPY_DTYPES = {getattr(torch, name): np.dtype(name) for name in _SHARED_NAMES.split()}
-TORCH_DTYPES = {dtype: torch_dtype for torch_dtype, dtype in NUMPY_DTYPES.items()}
 
 
 class Column(NamedTuple):
@@ -47,16 +42,6 @@ class Column(NamedTuple):
             return np.ndarray((count, *self.shape), self.dtype, memory)
         raw = np.ndarray((count, *self.shape), f"u{self.dtype.itemsize}", memory)
         return torch.from_numpy(raw).view(self.dtype)
-
-
-def to_host(array: Any) -> Array:
-    """`array` in the CPU's memory, without a gradient, and as NumPy's where that has the dtype."""
-    if not isinstance(array, torch.Tensor):
-        return array
-    try:
-        return array.numpy()  # Much faster than forcing, where it works.
-    except (TypeError, RuntimeError):
-        return array.numpy(force=True) if array.dtype in NUMPY_DTYPES else array.detach().cpu()
 
 
 def to_numpy(values: Any) -> np.ndarray:

@@ -7,9 +7,10 @@ import numpy as np
 import torch
 from tensordict import NonTensorStack, TensorDict, TensorDictBase
 
+from canter.core.arrays import NUMPY_DTYPES, TORCH_DTYPES
 from canter.core.errors import UsageError
-from canter.core.record import Key, Record
-from canter.data.arrays import NUMPY_DTYPES, TORCH_DTYPES, to_device
+from canter.core.record import Key, Record, nest
+from canter.data.arrays import to_device
 
 # For the path of each container: its kind, and the batch dimensions that a TensorDict has beyond the rows.
 # TensorDicts with no such dimensions are left out, so the structure of a flat record is empty.
@@ -159,16 +160,7 @@ def row_shape(structure: Structure) -> tuple[int, ...]:
 
 def join(record: Record, structure: Structure, shape: tuple[int, ...], device: torch.device) -> Any:
     """The containers that `split` took apart, around `record`, whose arrays start with `shape`."""
-    tree: dict[str, Any] = {}
-    for key, array in record.items():
-        tensor = torch.from_numpy(array) if type(array) is np.ndarray else array
-        if type(key) is str:
-            tree[key] = tensor
-            continue
-        group = tree
-        for part in key[:-1]:
-            group = group.setdefault(part, {})
-        group[key[-1]] = tensor
+    tree = nest(record)
     if not structure:
         return TensorDict(tree, torch.Size(shape), device=device, non_blocking=False)
     return _build(tree, (), structure, shape, device)

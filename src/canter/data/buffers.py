@@ -8,25 +8,25 @@ import numpy as np
 import torch
 from tensordict import TensorDictBase
 
-from canter.core.errors import UsageError
+from canter.core.errors import UsageError, checks_arguments
 from canter.core.record import Key, Record, as_key, key_parts, to_tensor
 from canter.data import objects
 from canter.data.arrays import positive_count, to_numpy
 from canter.data.batch import Batch, Structure, join
 from canter.data.flat_buffer import FlatBuffer
+from canter.data.indices import index_of, is_key, rows_at
 from canter.data.intake import batches_of_item, batches_of_rows, is_sequence_of_items, tensors_in
 from canter.data.multi_step import MultiStep
 from canter.data.pipeline import Pipeline
 from canter.data.prefetch import Prefetcher
 from canter.data.samplers.base import Draw, Sampler
-from canter.data.samplers.prioritized import PrioritizedSampler
 from canter.data.samplers.slices import SliceSampler, slice_flags
-from canter.data.samplers.uniform import RandomSampler
+from canter.data.samplers.uniform import RandomSampler, SamplerWithoutReplacement
 from canter.data.storages.base import Storage
 from canter.data.storages.lists import ListStorage
 from canter.data.writers import RoundRobinWriter
 
-_DEFAULT_SIZE = 1000
+DEFAULT_SIZE = 1000
 
 
 class _Sample(NamedTuple):
@@ -39,11 +39,18 @@ class _Sample(NamedTuple):
 class ReplayBuffer(FlatBuffer):
     """Keeps items in `storage` and draws batches of them with `sampler`. It is safe to share among threads.
 
-    The defaults are a `ListStorage` of 1,000 items and a `RandomSampler`. `transform` is applied to what is
-    read, and its `inv` to what is written. `prefetch` batches of `batch_size` are made ahead in a thread.
-    `generator` is a torch generator or a seed. `multi_step` gives sampled steps their n-step returns.
+    Args:
+        storage: holds the rows; by default a `ListStorage` of 1,000 items.
+        sampler: chooses the rows; by default a `RandomSampler`.
+        writer: by default a `RoundRobinWriter`.
+        batch_size: for iteration, and for `sample` when it is given none.
+        transform: applied to what is read. Its `inv`, if it has one, is applied to what is written.
+        prefetch: this many batches of `batch_size` are made ahead, in a thread.
+        generator: a torch generator or a seed; by default a seed from torch's global generator.
+        multi_step: gives sampled steps their n-step returns.
     """
 
+    @checks_arguments
     def __init__(
         self,
         *,
@@ -56,17 +63,28 @@ class ReplayBuffer(FlatBuffer):
         generator: torch.Generator | int | None = None,
         multi_step: MultiStep | None = None,
     ) -> None:
-        self.batch_size = None if batch_size is None else positive_count(batch_size, "batch_size")
-        if prefetch and batch_size is None:
-            raise UsageError("To prefetch, the buffer must know its batch_size.")
         self._prefetcher = Prefetcher(positive_count(prefetch, "prefetch")) if prefetch else None
+        self._batch_size = self._checked_size(batch_size)
         self._pipeline = Pipeline()
         if transform is not None:
             self._pipeline.append(transform, invert=False)
-        storage = ListStorage(_DEFAULT_SIZE) if storage is None else storage
+        storage = ListStorage(DEFAULT_SIZE) if storage is None else storage
         super().__init__(
             storage, sampler or RandomSampler(), writer or RoundRobinWriter(), generator, multi_step
         )
+
+    @property
+    def batch_size(self) -> int | None:
+        """The size that `sample` and iteration take by default. Changing it drops prefetched batches."""
+        return self._batch_size
+
+    @batch_size.setter
+    def batch_size(self, size: int | None) -> None:
+        size = self._checked_size(size)
+        with self._paused():
+            if size != self._batch_size and self._prefetcher is not None:
+                self._discard(self._prefetcher.ready())
+            self._batch_size = size
 
     @torch.compiler.disable
     def add(self, data: Any) -> Any:
@@ -74,7 +92,7 @@ class ReplayBuffer(FlatBuffer):
         if self._pipeline.steps:
             data = self._pipeline.write(data)
         rows = self._store(batches_of_item(data, self.storage))
-        return int(rows[0]) if self.storage.ndim == 1 else self._index(rows)
+        return int(rows[0]) if self.storage.ndim == 1 else index_of(self.storage, rows)
 
     @torch.compiler.disable
     def extend(self, data: Any) -> torch.Tensor:
@@ -82,7 +100,7 @@ class ReplayBuffer(FlatBuffer):
 
         With two dimensions the data is [envs, time], or a [time] TensorDict of one env.
         """
-        return self._index(self._store(self._batches(data)))
+        return index_of(self.storage, self._store(self._batches(data)))
 
     @torch.compiler.disable
     def sample(self, batch_size: int | None = None, return_info: bool = False) -> Any:
@@ -91,7 +109,7 @@ class ReplayBuffer(FlatBuffer):
         if not return_info:
             return sample.data
         info = {key: to_tensor(array) for key, array in sample.extras.items()}
-        index = self._index(sample.rows, sampled=True)
+        index = index_of(self.storage, sample.rows, isinstance(self.sampler, SliceSampler))
         return sample.data, info | {"index": index if index.ndim == 1 else index.unbind(1)}
 
     def __iter__(self) -> Iterator[Any]:
@@ -104,25 +122,27 @@ class ReplayBuffer(FlatBuffer):
 
     @torch.compiler.disable
     def __getitem__(self, index: Any) -> Any:
-        """A copy of the rows at `index` ([rows] or [envs, time] of the storage), or of one key of all rows."""
-        key = as_key(index) if _is_key(index) else None
+        """A copy of the rows at `index`, which is `[env, time]` with two dimensions, or of one key of all."""
+        key = as_key(index) if is_key(index) else None
         with self._exclusive():
-            picked = self.storage.select(index if key is None else slice(None))
+            picked = self.storage._select(index if key is None else slice(None))
             rows = picked.reshape(-1)
-            form = self.storage.structure_of(rows)
-            content = self.storage.items(rows) if form is None else self.storage.gather(rows, self._keys(key))
+            form = self.storage._structure_of(rows)
+            content = (
+                self.storage._items(rows) if form is None else self.storage._gather(rows, self._keys(key))
+            )
         data = self._pipeline.read(self._assemble(content, form, Draw(rows), picked.shape, False)[0])
         return data if key is None else data[index]
 
     @torch.compiler.disable
     def __setitem__(self, index: Any, data: Any) -> None:
         """Replace rows that are stored. Their priorities stay."""
-        if _is_key(index):
+        if is_key(index):
             raise UsageError(f"{index!r} cannot be assigned to alone. Assign whole rows: buffer[:] = data.")
         if self.storage.ndim != 1 or isinstance(self.sampler, SliceSampler):
             raise UsageError("Rows that are kept in order of time (slices, ndim=2) cannot be assigned to.")
         with self._exclusive():
-            rows = self.storage.select(index)
+            rows = self.storage._select(index)
             batches = (
                 self._batches(data)
                 if rows.ndim
@@ -131,17 +151,17 @@ class ReplayBuffer(FlatBuffer):
             if (count := sum(batch.size for batch in batches)) != rows.size:
                 raise UsageError(f"The index picks {rows.size} rows, but the data has {count}.")
             prepared = [
-                (batch.size, self.storage.prepare(self._admit(batch)[0])) for batch in batches if batch.size
+                (batch.size, self.storage._prepare(self._admit(batch)[0])) for batch in batches if batch.size
             ]
             rows = rows.reshape(-1)
             for size, content in prepared:
-                self.storage.replace(rows[:size], content)
+                self.storage._replace(rows[:size], content)
                 rows = rows[size:]
 
     @torch.compiler.disable
     def update_priority(self, index: Any, priority: Any) -> None:
         """Set the priorities of the rows at `index`, as `extend` or `sample` gave it: one for each, or for all."""
-        rows, priorities = self._rows(index), to_numpy(priority)
+        rows, priorities = rows_at(self.storage, index), to_numpy(priority)
         self.update_priority_flat(
             rows, np.full(len(rows), priorities.item()) if priorities.size == 1 else priorities
         )
@@ -157,12 +177,26 @@ class ReplayBuffer(FlatBuffer):
                 )
         return self
 
+    def _checked_size(self, size: int | None) -> int | None:
+        if size is None and self._prefetcher is not None:
+            raise UsageError("To prefetch, the buffer must know its batch_size.")
+        return None if size is None else positive_count(size, "batch_size")
+
+    def _discard(self, drawn: list[_Sample]) -> None:
+        """Hand out none of the samples `drawn` ahead. A pass would now lack their rows, so it starts again."""
+        if self._prefetcher is not None:
+            self._prefetcher.replace([])
+        if drawn and isinstance(self.sampler, SamplerWithoutReplacement):
+            self.sampler._clear()
+
     def _keys(self, key: Key | None) -> list[Key] | None:
         """The columns that make up `key`; None for all, which a transform may need."""
         if key is None or self._pipeline.steps or isinstance(self.storage, ListStorage):
             return None
         parts = key_parts(key)
-        return [column for column in self.storage.columns if key_parts(column)[: len(parts)] == parts] or None
+        return [
+            column for column in self.storage._columns if key_parts(column)[: len(parts)] == parts
+        ] or None
 
     def _batches(self, data: Any) -> list[Batch]:
         if self._pipeline.steps:
@@ -177,40 +211,19 @@ class ReplayBuffer(FlatBuffer):
     def _store(self, batches: list[Batch]) -> np.ndarray:
         admitted = [self._admit(batch) for batch in batches]
         before = self._write([batch for batch, _ in admitted], [priorities for _, priorities in admitted])
-        return self.storage.rows_from(before, sum(batch.size for batch in batches))
-
-    def _index(self, rows: np.ndarray, sampled: bool = False) -> torch.Tensor:
-        """Rows as TorchRL names them: [n], or [n, 2] of time and env; [n, 1] for sampled slices."""
-        if self.storage.ndim == 2:
-            return torch.from_numpy(np.stack(np.divmod(rows, self.storage.lanes), -1))
-        return torch.from_numpy(rows[:, None] if sampled and isinstance(self.sampler, SliceSampler) else rows)
-
-    def _rows(self, index: Any) -> np.ndarray:
-        """The inverse of `_index`."""
-        pairs = self.storage.ndim == 2
-        if isinstance(index, tuple) and len(index) == self.storage.ndim:
-            index = np.stack([to_numpy(part) for part in index], -1)
-        index = to_numpy(index)
-        if (index.size and index.dtype.kind not in "iu") or (pairs and index.shape[-1:] != (2,)):
-            raise IndexError(
-                f"An index is made of {'(time, env) pairs of ' * pairs}integers, as sample gives it."
-            )
-        if pairs and ((index < 0).any() or (index[..., 1] >= self.storage.lanes).any()):
-            raise IndexError(f"An index is out of range: the buffer holds {self.storage.lanes} envs.")
-        rows = index[..., 0] * self.storage.lanes + index[..., 1] if pairs else index
-        return np.ascontiguousarray(rows, np.int64).reshape(-1)
+        return self.storage._rows_from(before, sum(batch.size for batch in batches))
 
     @torch.compiler.disable
     def _next_of_pass(self) -> _Sample:
         return self._next_sample(None)
 
     def _next_sample(self, batch_size: int | None) -> _Sample:
-        size = self.batch_size if batch_size is None else batch_size
+        size = self._batch_size if batch_size is None else batch_size
         if size is None:
             raise UsageError("Give a batch_size, to the buffer or to sample.")
-        if self._prefetcher is None or size != self.batch_size:
+        if self._prefetcher is None or size != self._batch_size:
             return self._make_sample(size, self._exclusive())
-        lock = self.storage.lock.held
+        lock = self.storage._lock.held
         return self._prefetcher.take(
             lambda: self._make_sample(size, lock),
             lambda: None if self.sampler.ran_out else self._make_sample(size, lock),
@@ -219,9 +232,9 @@ class ReplayBuffer(FlatBuffer):
     def _make_sample(self, batch_size: int, lock: contextlib.AbstractContextManager[Any]) -> _Sample:
         with lock:
             draw = self._draw(batch_size)
-            form = self.storage.structure_of(draw.rows)
-            mixed = form is None and self.multi_step is None
-            content = self.storage.items(draw.rows) if mixed else self._gather(draw.rows)
+            form = self.storage._structure_of(draw.rows)
+            mixed = form is None and self._multi_step is None
+            content = self.storage._items(draw.rows) if mixed else self._gather(draw.rows)
             ends_pass = self.sampler.ran_out
         data, extras = self._assemble(content, form, draw, draw.rows.shape, True)
         if self._pipeline.steps:
@@ -237,7 +250,7 @@ class ReplayBuffer(FlatBuffer):
             return
         if draw.slice_ends is not None:
             data.update({key: to_tensor(flags) for key, flags in extras.items() if key != "priority_weight"})
-        elif getattr(self.sampler, "shuffle", True) or self.storage.lanes > 1:
+        elif getattr(self.sampler, "shuffle", True) or self.storage._lanes > 1:
             raise UsageError(
                 f"As a transform, {type(joiner).__name__} would join steps that were drawn apart. Sample them "
                 "with a SliceSampler" + ", or pass it as multi_step=" * isinstance(joiner, MultiStep) + "."
@@ -268,7 +281,7 @@ class ReplayBuffer(FlatBuffer):
     def _exclusive(self) -> contextlib.AbstractContextManager[Any]:
         if self._prefetcher is not None:
             self._prefetcher.settle()
-        return self.storage.lock.held
+        return self.storage._lock.held
 
     @contextlib.contextmanager
     def _paused(self) -> Iterator[None]:
@@ -277,38 +290,19 @@ class ReplayBuffer(FlatBuffer):
 
     def _clear(self) -> None:
         super()._clear()
-        if self._prefetcher is not None:
-            self._prefetcher.replace([])
+        self._discard([])
 
     def _state(self) -> dict[str, Any]:
         ready = [] if self._prefetcher is None else self._prefetcher.ready()
         prefetched = [objects.encode(tuple(sample)) for sample in ready]
-        return super()._state() | {"transforms": self._pipeline.state(), "prefetched": prefetched}
+        own = {"transforms": self._pipeline.state(), "prefetched": prefetched, "batch_size": self._batch_size}
+        return super()._state() | own
 
     def _restore(self, state: dict[str, Any], allow_pickle: bool) -> None:
         ready = [_Sample(*objects.decode(node, allow_pickle)) for node in state["prefetched"]]
         with self._pipeline.restored(state["transforms"], allow_pickle):
             super()._restore(state, allow_pickle)
-        if self._prefetcher is not None:
+        if self._prefetcher is not None and state.get("batch_size", self._batch_size) == self._batch_size:
             self._prefetcher.replace(ready)
-
-
-class PrioritizedReplayBuffer(ReplayBuffer):
-    """A `ReplayBuffer` with a `PrioritizedSampler` that fits its storage."""
-
-    def __init__(
-        self,
-        *,
-        alpha: float,
-        beta: float,
-        eps: float = 1e-8,
-        storage: Storage | None = None,
-        **arguments: Any,
-    ) -> None:
-        storage = ListStorage(_DEFAULT_SIZE) if storage is None else storage
-        sampler = PrioritizedSampler(storage.max_size, alpha, beta, eps)
-        super().__init__(storage=storage, sampler=sampler, **arguments)
-
-
-def _is_key(index: Any) -> bool:
-    return isinstance(index[0] if isinstance(index, tuple) and index else index, str)
+        else:
+            self._discard(ready)

@@ -48,8 +48,8 @@ class FlatBuffer:
         if multi_step is not None and isinstance(sampler, SliceSampler):
             raise UsageError("multi_step is for single steps. For slices, pass the MultiStep as a transform.")
         self._stream = Stream(generator)
-        sampler.attach(storage)
-        self.storage, self.sampler, self.writer, self.multi_step = storage, sampler, writer, multi_step
+        sampler._attach(storage)
+        self.storage, self.sampler, self.writer, self._multi_step = storage, sampler, writer, multi_step
 
     def __len__(self) -> int:
         return len(self.storage)
@@ -60,7 +60,7 @@ class FlatBuffer:
     @property
     def write_count(self) -> int:
         """The rows written since the buffer was made or emptied."""
-        return self.storage.written
+        return self.storage._written
 
     def extend_flat(self, record: Record) -> None:
         """Write arrays that start with [rows], or with [envs, time] if the storage has two dimensions."""
@@ -87,7 +87,7 @@ class FlatBuffer:
                 f"There are {len(priorities)} priorities for {rows.size} indices. Give one for each."
             )
         with self._exclusive():
-            self.sampler.update_priority(self.storage, rows, priorities)
+            self.sampler._update_priority(self.storage, rows, priorities)
 
     def empty(self) -> None:
         """Forget every row. A tensor storage keeps its memory, keys and shapes."""
@@ -140,7 +140,7 @@ class FlatBuffer:
 
     def _exclusive(self) -> contextlib.AbstractContextManager[Any]:
         """The context of every read and write."""
-        return self.storage.lock.held
+        return self.storage._lock.held
 
     def _paused(self) -> contextlib.AbstractContextManager[Any]:
         """The context in which the whole state is read or replaced."""
@@ -152,52 +152,52 @@ class FlatBuffer:
         with self._exclusive():
             # The sampler checks first, since a storage's first batch fixes its layout.
             prepared = [
-                (batch.size, sampler.prepare(batch, given), storage.prepare(batch))
+                (batch.size, sampler._prepare(batch, given), storage._prepare(batch))
                 for batch, given in zip(batches, priorities, strict=True)
                 if batch.size
             ]
-            before = storage.written
+            before = storage._written
             for size, marks, rows in prepared:
-                for start, first, count in self.writer.spans(storage, size):
-                    storage.put(rows, start, first, count)
-                    storage.written += count
-                sampler.commit(storage, size, marks)
+                for start, first, count in self.writer._spans(storage, size):
+                    storage._put(rows, start, first, count)
+                    storage._written += count
+                sampler._commit(storage, size, marks)
         return before
 
     def _draw(self, batch_size: int) -> Draw:
         if type(batch_size) is not int or batch_size < 1:
             batch_size = positive_count(batch_size, "batch_size")
-        if not self.storage.written:
+        if not self.storage._written:
             raise EmptyBufferError("The buffer is empty. Write to it with add or extend before sampling.")
-        return self.sampler.draw(self.storage, batch_size, self._stream)
+        return self.sampler._draw(self.storage, batch_size, self._stream)
 
     def _gather(self, rows: np.ndarray) -> Record:
         return (
-            self.storage.gather(rows)
-            if self.multi_step is None
-            else self.multi_step.gather(self.storage, rows)
+            self.storage._gather(rows)
+            if self._multi_step is None
+            else self._multi_step._gather(self.storage, rows)
         )
 
     def _clear(self) -> None:
-        self.storage.clear()
-        self.sampler.clear()
+        self.storage._clear()
+        self.sampler._clear()
 
     def _settings(self) -> dict[str, Any]:
-        return self.storage.settings() | self.sampler.settings()
+        return self.storage._settings() | self.sampler._settings()
 
     def _state(self) -> dict[str, Any]:
         return {
             "version": _VERSION,
             "settings": self._settings(),
-            "storage": self.storage.state(),
-            "sampler": self.sampler.state(self.storage),
+            "storage": self.storage._state(),
+            "sampler": self.sampler._state(self.storage),
             "stream": self._stream.state(),
         }
 
     def _restore(self, state: dict[str, Any], allow_pickle: bool) -> None:
         Stream(0).restore(state["stream"])  # Whatever can fail comes before any change.
-        self.storage.restore(state["storage"], allow_pickle)
-        self.sampler.restore(self.storage, state["sampler"])
+        self.storage._restore(state["storage"], allow_pickle)
+        self.sampler._restore(self.storage, state["sampler"])
         self._stream.restore(state["stream"])
 
 

@@ -24,8 +24,12 @@ class MultiStep(nn.Module):
     k is `n_steps`, or less where the episode or the data ends. All else under "next", the flags too, comes
     from step t+k-1. It writes k as "steps_to_next_obs" and γ^k as "gamma".
 
-    Call it on a [..., time] batch, or give it to a buffer as `multi_step`. There it looks ahead in the
+    Call it on a `[..., time]` batch, or give it to a buffer as `multi_step`. There it looks ahead in the
     storage as rows are sampled, so the returns do not depend on how few steps each write brought.
+
+    Args:
+        gamma: the discount γ of one step.
+        n_steps: the most steps that a return covers.
     """
 
     def __init__(self, gamma: float, n_steps: int) -> None:
@@ -63,15 +67,15 @@ class MultiStep(nn.Module):
         made["nonterminal"] = like(~ended, by_row[DONE])
         return record | {key: array.reshape(*shape, *array.shape[1:]) for key, array in made.items()}
 
-    def gather(self, storage: Storage, rows: np.ndarray) -> Record:
-        """`storage.gather(rows)`, with each row looking ahead in its lane."""
-        columns = storage.columns
+    def _gather(self, storage: Storage, rows: np.ndarray) -> Record:
+        """`storage._gather(rows)`, with each row looking ahead in its lane."""
+        columns = storage._columns
         _require_keys(columns)
         window = _look_ahead(rows, self.n_steps, ring_of(storage))
-        looked = storage.gather(window, _looked_at(columns))
+        looked = storage._gather(window, _looked_at(columns))
         last, made = self._accumulate(looked, window, looked[_REWARD])
-        record = storage.gather(rows, [key for key in columns if type(key) is str or key[0] != "next"])
-        return record | storage.gather(last, [key for key in columns if _follows(key)]) | made
+        record = storage._gather(rows, [key for key in columns if type(key) is str or key[0] != "next"])
+        return record | storage._gather(last, [key for key in columns if _follows(key)]) | made
 
     def extra_repr(self) -> str:
         return f"gamma={self.gamma}, n_steps={self.n_steps}"

@@ -15,8 +15,8 @@ from tensordict import (
     lazy_stack,
 )
 
+from canter.core.arrays import TORCH_DTYPES, to_host
 from canter.core.errors import UsageError
-from canter.data.arrays import TORCH_DTYPES, to_host
 
 
 def copy_tensors(item: Any) -> Any:

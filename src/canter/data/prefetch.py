@@ -1,9 +1,10 @@
 """Sampling ahead in a background thread."""
 
 import concurrent.futures
+import contextlib
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -20,7 +21,8 @@ class Prefetcher:
     def __init__(self, depth: int, ready: Iterable[Any] = ()) -> None:
         self.depth = depth
         self._executor = ThreadPoolExecutor(1, thread_name_prefix=_THREAD_NAME)
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
+        self._is_paused = False
         self._queue: deque[Future[Any]] = deque()
         self.replace(ready)
 
@@ -33,13 +35,19 @@ class Prefetcher:
             sample = None
             while sample is None:
                 sample = self._queue.popleft().result() if self._queue else make()
-            while len(self._queue) < self.depth:
+            while len(self._queue) < self.depth and not self._is_paused:
                 self._queue.append(self._executor.submit(make_ahead))
             return sample
 
-    def paused(self) -> threading.Lock:
-        """A context in which no sample is taken or asked for."""
-        return self._lock
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Only this thread takes samples, and none is made ahead: it may hold the lock which that needs."""
+        with self._lock:
+            was_paused, self._is_paused = self._is_paused, True
+            try:
+                yield
+            finally:
+                self._is_paused = was_paused
 
     def settle(self) -> None:
         # A transform that reads the buffer must not wait for the very sample that it is part of.

@@ -10,8 +10,10 @@ from canter.core.errors import UsageError
 from canter.core.record import Key, Record, as_key, to_tensor
 from canter.data.arrays import to_numpy
 from canter.data.batch import Batch, row_shape
-from canter.data.buffers import PrioritizedReplayBuffer, ReplayBuffer
+from canter.data.buffers import ReplayBuffer
+from canter.data.indices import index_of, rows_at
 from canter.data.samplers.prioritized import PrioritizedSampler
+from canter.data.samplers.slices import SliceSampler
 from canter.data.writers import TensorDictRoundRobinWriter
 
 _LABELS = ("index", "priority_weight")
@@ -20,7 +22,10 @@ _LABELS = ("index", "priority_weight")
 class TensorDictReplayBuffer(ReplayBuffer):
     """A `ReplayBuffer` of TensorDicts. Samples carry "index", and "priority_weight" if they are prioritized.
 
-    With a prioritized sampler, rows that are written with `priority_key` take their priority from it.
+    Args:
+        priority_key: with a prioritized sampler, the entry that gives rows their priority, both when they are
+            written and in `update_tensordict_priority`.
+        **arguments: those of `ReplayBuffer`.
     """
 
     def __init__(self, *, priority_key: Key = "td_error", **arguments: Any) -> None:
@@ -38,13 +43,12 @@ class TensorDictReplayBuffer(ReplayBuffer):
                 f"The data lacks {'index' if index is None else self.priority_key!r}. Pass a sample of this "
                 f"buffer into which a loss has written {self.priority_key!r}."
             )
-        if not len(rows := self._rows(index)):
+        if not len(rows := rows_at(self.storage, index)):
             return
         priorities = _largest_of_each(priority, len(rows))
-        if data.ndim > 1 or row_shape(self.storage.structure):
-            order = (
-                priorities.argsort()
-            )  # A row's index is repeated over its dimensions, and the last counts.
+        if data.ndim > 1 or row_shape(self.storage._structure):
+            # A row's index is repeated over its dimensions, and the last counts.
+            order = priorities.argsort()
             rows, priorities = rows[order], priorities[order]
         self.update_priority_flat(rows, priorities)
 
@@ -52,7 +56,7 @@ class TensorDictReplayBuffer(ReplayBuffer):
         kind = batch.structure.get((), ("tensordict",))[0]
         if kind != "tensordict" or not all(map(is_tensor_collection, batch.objects or ())):
             raise TypeError(f"A {type(self).__name__} takes TensorDicts. For other data, use a ReplayBuffer.")
-        record, key, columns = batch.record, self.priority_key, self.storage.columns
+        record, key, columns = batch.record, self.priority_key, self.storage._columns
         for label in _LABELS:  # Left from sampling, and about to be wrong.
             record.pop(label, None)
         if not isinstance(self.sampler, PrioritizedSampler) or not batch.size:
@@ -63,12 +67,13 @@ class TensorDictReplayBuffer(ReplayBuffer):
             record.pop(key, None)
         elif columns and priorities is None:
             dtype, shape = columns[key]
-            default = (batch.size, *shape), self.sampler.max_priority
+            default = (batch.size, *shape), self.sampler._max_priority
             record[key] = (np.full if isinstance(dtype, np.dtype) else torch.full)(*default, dtype=dtype)
         return batch, priorities
 
     def _labelled(self, content: Any, form: Any, rows: np.ndarray, extras: Record, sampled: bool) -> Any:
-        labels = {**extras, "index": self._index(rows.copy(), sampled)}
+        as_column = sampled and isinstance(self.sampler, SliceSampler)
+        labels = {**extras, "index": index_of(self.storage, rows.copy(), as_column)}
         if form is not None:
             inner = row_shape(form[0])
         elif is_tensor_collection(content):
@@ -86,10 +91,6 @@ class TensorDictReplayBuffer(ReplayBuffer):
         for key, value in labels.items():
             content.set(key, to_tensor(value))
         return content
-
-
-class TensorDictPrioritizedReplayBuffer(PrioritizedReplayBuffer, TensorDictReplayBuffer):
-    """A `TensorDictReplayBuffer` with a `PrioritizedSampler` that fits its storage."""
 
 
 def _largest_of_each(priority: Any, count: int) -> np.ndarray:

@@ -4,17 +4,14 @@ from canter.data.storages.base import Storage
 
 
 class RoundRobinWriter:
-    """Fills a storage from its first row, and then overwrites the oldest rows.
+    """Fills a storage from its first row, and then overwrites the oldest rows. Every buffer has one by default."""
 
-    Its position is the storage's count of rows written, so the two can never disagree.
-    """
-
-    def spans(self, storage: Storage, count: int) -> list[tuple[int, int, int]]:
+    def _spans(self, storage: Storage, count: int) -> list[tuple[int, int, int]]:
         """For `count` new rows: (row of the storage, row of the batch, length) of each unbroken run."""
         spans, done = [], 0
         while done < count:
-            start = (storage.written + done) % storage.capacity
-            length = min(count - done, storage.capacity - start)
+            start = (storage._written + done) % storage._capacity
+            length = min(count - done, storage._capacity - start)
             spans.append((start, done, length))
             done += length
         return spans

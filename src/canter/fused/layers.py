@@ -9,6 +9,7 @@ from torch.nn.modules import module as torch_hooks
 
 from canter.core.errors import UsageError
 from canter.fused.activations import IDENTITY, RELU, TANH
+from canter.modules.hooks import has_hooks
 from canter.modules.mlp import MLP
 
 _ACTIVATIONS = {nn.Tanh.forward: TANH, nn.ReLU.forward: RELU}
@@ -67,13 +68,9 @@ def dense_layers(module: nn.Module) -> list[DenseLayer]:
 def is_intercepted(module: nn.Module) -> bool:
     """Whether calling `module` runs anything but its class's `forward`."""
     return bool(
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
+        has_hooks(module)
         or torch_hooks._global_forward_hooks
         or torch_hooks._global_forward_pre_hooks
-        or "forward" in vars(module)
         or type(module).__call__ is not nn.Module.__call__
     )
 

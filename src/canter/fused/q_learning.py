@@ -91,11 +91,8 @@ class FusedDiscreteSAC:
 
     def __call__(self, batch: Record, trains_actor: bool = True) -> dict[str, Any]:
         """Overwrite all gradients. Returns the loss's figures and each row's absolute "td_error"."""
-        observation, following, difference = (
-            batch["observation"],
-            batch["next", "observation"],
-            self._difference,
-        )
+        observation, following = batch["observation"], batch["next", "observation"]
+        difference = self._difference
         least = np.full((len(observation), self._actor.out_features), np.inf, np.float32)
         for target in self._targets:
             np.minimum(least, target.forward(following), out=least)

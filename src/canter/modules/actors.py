@@ -19,7 +19,7 @@ from tensordict.nn.probabilistic import interaction_type
 from torch import Tensor
 from torch.distributions import Distribution
 
-from canter.core.errors import UsageError
+from canter.core.errors import UsageError, check_arguments
 from canter.core.record import Key, as_keys
 from canter.core.specs import Composite
 from canter.modules.categorical import IndexCategorical
@@ -29,7 +29,15 @@ from canter.modules.tanh import check_bounds
 
 
 class Actor(TensorDictModule):
-    """A deterministic policy, from "observation" to "action" by default. `safe` projects it onto `spec`."""
+    """A deterministic policy on TensorDicts.
+
+    Args:
+        module: from the tensors of `in_keys` to those of `out_keys`.
+        in_keys: by default "observation".
+        out_keys: by default "action".
+        spec: that of the action.
+        safe: project the action onto `spec`.
+    """
 
     def __init__(
         self,
@@ -48,7 +56,13 @@ class Actor(TensorDictModule):
 
 
 class ValueOperator(TensorDictModule):
-    """A critic. By default it writes "state_action_value" if it reads "action", and else "state_value"."""
+    """A critic on TensorDicts.
+
+    Args:
+        module: from the tensors of `in_keys` to a value `[..., 1]`.
+        in_keys: by default "observation".
+        out_keys: by default "state_action_value" if it reads "action", and else "state_value".
+    """
 
     def __init__(self, module: Callable[..., Any], in_keys: Any = None, out_keys: Any = None) -> None:
         in_keys = in_keys or ["observation"]
@@ -124,10 +138,17 @@ class StochasticPolicy(ProbabilisticTensorDictSequential):
 class ProbabilisticActor(StochasticPolicy):
     """A stochastic policy: `module` writes a distribution's parameters, and an action is drawn from it.
 
-    `in_keys` names those parameters, as a list or as a dict from argument to key. The other keywords
-    are those of tensordict's `ProbabilisticTensorDictModule`: `distribution_class`,
-    `distribution_kwargs`, `return_log_prob`, `default_interaction_type` and so on. The action is
-    deterministic unless the exploration type is random. `safe` projects it onto `spec`.
+    The action is deterministic unless the exploration type is random. `get_dist(data)` gives the
+    distribution.
+
+    Args:
+        module: a TensorDict module that writes the distribution's parameters.
+        in_keys: names those parameters, as a list or as a dict from argument to key.
+        out_keys: by default "action".
+        spec: that of the action.
+        safe: project the action onto `spec`.
+        **options: those of tensordict's `ProbabilisticTensorDictModule`, such as `distribution_class`,
+            `distribution_kwargs`, `return_log_prob` and `default_interaction_type`.
     """
 
     def __init__(
@@ -153,6 +174,7 @@ class ProbabilisticActor(StochasticPolicy):
             check_bounds(bounds.get("low", -1.0), bounds.get("high", 1.0), "TanhNormal")
         if out_keys is None and options.get("distribution_class") is not CompositeDistribution:
             out_keys = ["action"]
+        check_arguments(self, ProbabilisticTensorDictModule.__init__, in_keys, out_keys, **options)
         sampler = Sampler(in_keys, out_keys, **options)
         super().__init__(module, sampler, spec=as_composite(spec, sampler.dist_sample_keys[0]))
         if safe:
@@ -160,7 +182,13 @@ class ProbabilisticActor(StochasticPolicy):
 
 
 class ActorValueOperator(TensorDictSequential):
-    """A trunk with a policy head and a value head. Calling it runs all three, the trunk once."""
+    """A trunk with a policy head and a value head. Calling it runs all three, the trunk once.
+
+    Args:
+        common_operator: the trunk, which writes features.
+        policy_operator: an actor that reads them.
+        value_operator: a critic that reads them.
+    """
 
     def __init__(
         self,

@@ -90,9 +90,14 @@ class IndexCategorical(Distribution):
 
 
 class MaskedCategorical(IndexCategorical):
-    """An index among the choices where the boolean `mask` [..., n] is true.
+    """A distribution of int64 indices, among the choices that `mask` allows.
 
     The others have log-probability −inf, and add nothing to the entropy or to its gradient.
+
+    Args:
+        logits: `[..., n]`, which need not be normalised. Give these or `probs`.
+        probs: `[..., n]`, which need not sum to 1.
+        mask: boolean `[..., n]`. A row that allows nothing is left unmasked.
     """
 
     def __init__(
@@ -107,7 +112,18 @@ class MaskedCategorical(IndexCategorical):
 
 
 class OneHotCategorical(IndexCategorical):
-    """One of n choices, as an int64 one-hot vector [..., n]."""
+    """A distribution of one of n choices, as an int64 one-hot vector `[..., n]`.
+
+    Args:
+        logits: `[..., n]`, which need not be normalised. Give these or `probs`.
+        probs: `[..., n]`, which need not sum to 1.
+        mask: as in `MaskedCategorical`.
+    """
+
+    def __init__(  # Its own, so that an error in the arguments names this class.
+        self, logits: Tensor | None = None, probs: Tensor | None = None, *, mask: Tensor | None = None
+    ) -> None:
+        super().__init__(logits, probs, mask=mask)
 
     @property
     def event_shape(self) -> torch.Size:

@@ -25,9 +25,16 @@ class _SqueezeImage(nn.Module):
 class ConvNet(LayerStack):
     """Convolutions, each followed by an activation and a norm, and then an aggregator that flattens.
 
-    `num_cells` (channels; three layers of 32 by default), `kernel_sizes`, `strides` and `paddings` are
-    each a list with an entry for each layer, or one integer for all. `in_features=None` is taken from
-    the first input. Images [..., channels, height, width] become [..., features].
+    Float images `[..., channels, height, width]` become `[..., features]`.
+
+    Args:
+        in_features: the images' channels. None is taken from the first input.
+        depth: the number of convolutions; by default the length of the lists given, or 3.
+        num_cells: their channels (32 by default). This, `kernel_sizes`, `strides` and `paddings` are each a
+            list with an entry for each layer, or one integer for all.
+        activation_kwargs: a dict for `activation_class`, or one for each layer. `norm_kwargs` is alike.
+        aggregator_class: the last layer, or None to keep the feature maps.
+        squeeze_output: drop the last two dimensions where they are 1.
     """
 
     def __init__(

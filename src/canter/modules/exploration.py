@@ -64,7 +64,14 @@ class Annealed(TensorDictModuleBase):
 class EGreedyModule(Annealed):
     """Replaces each row's action, with probability `eps`, by a uniform draw from `spec`.
 
-    With `action_mask_key` it draws only among the actions which that boolean entry [..., n] allows.
+    It acts when the exploration type is random or unset. Only `step(frames)` moves `eps`.
+
+    Args:
+        spec: that of the action.
+        eps_init: the first `eps`.
+        eps_end: the last one.
+        annealing_num_steps: the frames over which it falls, in a straight line.
+        action_mask_key: a boolean entry `[..., n]`; only the actions that it allows are drawn.
     """
 
     eps: Tensor

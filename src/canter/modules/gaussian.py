@@ -36,15 +36,15 @@ class _Gaussian(Distribution):
             raise UsageError(f"An event cannot span {event_dims} dimensions of shape {tuple(loc.shape)}.")
         self.loc: Tensor = loc
         self.scale: Tensor = spread
-        self.event_dims = event_dims
+        self._event_dims = event_dims
 
     @property
     def batch_shape(self) -> torch.Size:
-        return self.loc.shape[: self.loc.ndim - self.event_dims]
+        return self.loc.shape[: self.loc.ndim - self._event_dims]
 
     @property
     def event_shape(self) -> torch.Size:
-        return self.loc.shape[self.loc.ndim - self.event_dims :]
+        return self.loc.shape[self.loc.ndim - self._event_dims :]
 
     @property
     def base_dist(self) -> Normal:
@@ -55,12 +55,12 @@ class _Gaussian(Distribution):
         return torch.randn((*sample_shape, *self.loc.shape), dtype=self.loc.dtype, device=self.loc.device)
 
     def _sum_event(self, values: Tensor) -> Tensor:
-        if self.event_dims == 1:
+        if self._event_dims == 1:
             return values.sum(-1)
-        return values.flatten(-self.event_dims).sum(-1) if self.event_dims else values
+        return values.flatten(-self._event_dims).sum(-1) if self._event_dims else values
 
     def _check_shape(self, value: Tensor) -> None:
-        if self.event_dims and value.shape[-1:] != self.loc.shape[-1:]:
+        if self._event_dims and value.shape[-1:] != self.loc.shape[-1:]:
             raise UsageError(
                 f"A value of shape {tuple(value.shape)} does not end in this {type(self).__name__}'s "
                 f"event shape, {tuple(self.event_shape)}."
@@ -68,9 +68,13 @@ class _Gaussian(Distribution):
 
 
 class IndependentNormal(_Gaussian):
-    """N(loc, scale²), with densities summed over the last `event_dim` dimensions.
+    """The diagonal Gaussian N(loc, scale²).
 
-    `tanh_loc` keeps the mean within ±`upscale`, as upscale · tanh(loc / upscale).
+    Args:
+        loc: the Gaussian's mean.
+        scale: its standard deviation.
+        tanh_loc: keep `loc` within ±`upscale`, as upscale · tanh(loc / upscale).
+        event_dim: densities are summed over this many last dimensions.
     """
 
     def __init__(
@@ -85,13 +89,13 @@ class IndependentNormal(_Gaussian):
 
     @property
     def support(self) -> constraints.Constraint:
-        return constraints.independent(constraints.real, self.event_dims)
+        return constraints.independent(constraints.real, self._event_dims)
 
     @property
     def mean(self) -> Tensor:
         return self.loc
 
-    mode = median = deterministic_sample = mean
+    mode = deterministic_sample = mean
 
     @property
     def stddev(self) -> Tensor:
@@ -116,10 +120,18 @@ class IndependentNormal(_Gaussian):
 class TanhNormal(_Gaussian):
     """tanh(x) for x ~ N(loc, scale²), stretched to (low, high) (Haarnoja et al. 2018, appendix C).
 
-    log p = log N(x) − log(1 − tanh² x) − log((high − low) / 2), summed over the last `event_dims`
-    dimensions. Rounding loses x where tanh saturates, so `log_prob` of the tensor that `rsample` last
-    returned uses the x that was drawn. Any other value is inverted, and one on a bound counts as just
-    inside it. The mean, mode and entropy have no closed form.
+    log p = log N(x) − log(1 − tanh² x) − log((high − low) / 2), summed over the last `event_dims` dimensions.
+    Rounding loses x where tanh saturates, so `log_prob` of the tensor that `rsample` last returned uses the x
+    that was drawn. Any other value is inverted, and one on a bound counts as just inside it. The mean, mode
+    and entropy have no closed form.
+
+    Args:
+        loc: the Gaussian's mean.
+        scale: its standard deviation.
+        low: the lower bound of a sample, which must be finite.
+        high: the upper bound, likewise.
+        event_dims: by default 1, or 0 for a scalar.
+        tanh_loc: keep `loc` within ±`upscale`, as upscale · tanh(loc / upscale).
     """
 
     def __init__(
@@ -150,13 +162,11 @@ class TanhNormal(_Gaussian):
 
     @property
     def support(self) -> constraints.Constraint:
-        return constraints.independent(constraints.interval(self.low, self.high), self.event_dims)
+        return constraints.independent(constraints.interval(self.low, self.high), self._event_dims)
 
     @property
     def deterministic_sample(self) -> Tensor:
         return self._squash(self.loc)
-
-    median = deterministic_sample
 
     def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         with torch.no_grad():

@@ -27,9 +27,17 @@ class LayerStack(nn.Sequential):
 class MLP(LayerStack):
     """Linear layers, each hidden one followed by dropout, a norm and an activation, in that order.
 
-    `num_cells` lists the hidden widths; an integer (32 by default) is repeated `depth` times. With
-    neither, the network is one linear layer. `in_features=None` is taken from the first input.
-    Several inputs are joined along their last dimension: [..., in_features] to [..., *out_features].
+    Several inputs are joined along their last dimension: `[..., in_features]` to `[..., *out_features]`.
+
+    Args:
+        in_features: None is taken from the first input.
+        out_features: the size or the shape of the output.
+        depth: the number of hidden layers.
+        num_cells: their widths, or one width (32 by default) for `depth` of them. With neither this nor
+            `depth`, the network is one linear layer.
+        activation_kwargs: a dict for `activation_class`, or one for each layer. `norm_kwargs` is alike.
+        dropout: its probability.
+        activate_last_layer: the output too gets dropout, the norm and the activation.
     """
 
     def __init__(

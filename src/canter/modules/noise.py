@@ -41,7 +41,14 @@ class _Additive(Annealed):
 class AdditiveGaussianModule(_Additive):
     """Adds sigma · N(mean, std²) to the action, and clips the sum to `spec`.
 
-    With `safe`, the action is clipped also when it is not exploring.
+    It acts when the exploration type is random or unset. Only `step(frames)` moves `sigma`.
+
+    Args:
+        spec: that of the action. Only a `Bounded` one clips.
+        sigma_init: the first `sigma`.
+        sigma_end: the last one.
+        annealing_num_steps: the frames over which it falls, in a straight line.
+        safe: clip the action also when it is not exploring.
     """
 
     _level = "sigma"
@@ -85,9 +92,17 @@ class AdditiveGaussianModule(_Additive):
 class OrnsteinUhlenbeckProcessModule(_Additive):
     """Adds eps · x to the action, where x ← x + θ(μ − x)dt + σ√dt · N(0, 1) (Lillicrap et al. 2016).
 
-    x starts each episode (`is_init`) at `x0`, and travels in the TensorDict as "_ou_prev_noise", less
-    `x0`. With `sigma_min`, σ falls to it over each episode's first `n_steps_annealing` steps, which
-    "_ou_steps" counts. With `safe`, the action is clipped to `spec`.
+    x travels in the TensorDict as "_ou_prev_noise", less `x0`, and "_ou_steps" counts the episode's steps. It
+    acts when the exploration type is random or unset. Only `step(frames)` moves `eps`.
+
+    Args:
+        spec: that of the action.
+        eps_init: the first `eps`.
+        eps_end: the last one.
+        annealing_num_steps: the frames over which it falls, in a straight line.
+        x0: x at each episode's start, which `is_init_key` marks; by default 0.
+        sigma_min: if given, σ falls to it over each episode's first `n_steps_annealing` steps.
+        safe: clip the action to `spec`.
     """
 
     eps: Tensor
@@ -123,9 +138,11 @@ class OrnsteinUhlenbeckProcessModule(_Additive):
         # Noise for "action" keeps TorchRL's keys; that for any other action lies beside it.
         *group, name = key_parts(self.action_key)
         prefix = "_ou" if name == "action" else f"_ou_{name}"
-        self.noise_key, self.steps_key = (as_key((*group, f"{prefix}_{x}")) for x in ("prev_noise", "steps"))
+        self._noise_key, self._steps_key = (
+            as_key((*group, f"{prefix}_{x}")) for x in ("prev_noise", "steps")
+        )
         self.in_keys.append(self.is_init_key)
-        self.out_keys += [self.noise_key, self.steps_key]
+        self.out_keys += [self._noise_key, self._steps_key]
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         is_exploring = self._is_exploring()
@@ -138,7 +155,7 @@ class OrnsteinUhlenbeckProcessModule(_Additive):
 
     def _advance(self, data: TensorDictBase, action: Tensor) -> Tensor:
         offset, steps, is_init = (
-            data.get(key, None) for key in (self.noise_key, self.steps_key, self.is_init_key)
+            data.get(key, None) for key in (self._noise_key, self._steps_key, self.is_init_key)
         )
         if is_init is None:
             warnings.warn(
@@ -159,5 +176,5 @@ class OrnsteinUhlenbeckProcessModule(_Additive):
         scale = math.sqrt(self.dt) * (self.sigma if self.sigma_min is None else 1)
         pull, start = self.theta * self.dt, self.x0.to(action)
         noise = torch.add((offset + start) * (1 - pull) + pull * self.mu, shock, alpha=scale)
-        data.set(self.noise_key, noise - start).set(self.steps_key, steps + 1)
+        data.set(self._noise_key, noise - start).set(self._steps_key, steps + 1)
         return noise

@@ -17,9 +17,14 @@ from canter.modules.entries import Spec, as_composite, read, spec_at
 class QValueModule(TensorDictModuleBase):
     """Picks the action of highest value; of equal ones, the first.
 
-    It reads "action_value" [..., n] and writes `out_keys`: "action" (an index [...] or one-hot
-    [..., n], as `action_space` or `spec` says), "action_value" and "chosen_action_value" [..., 1].
-    Actions that the entry `action_mask_key` forbids get the dtype's lowest value.
+    From values `[..., n]` it writes "action", "action_value" and "chosen_action_value" `[..., 1]`.
+
+    Args:
+        action_space: "categorical" for indices or "one_hot"; needed only without `spec`.
+        action_value_key: the values that it reads; by default "action_value".
+        action_mask_key: a boolean entry `[..., n]`. The actions that it forbids get the dtype's lowest value.
+        out_keys: other names for the three entries that it writes.
+        spec: that of the action, a `Categorical` or a `OneHot`.
     """
 
     def __init__(
@@ -65,7 +70,17 @@ class QValueModule(TensorDictModuleBase):
 
 
 class QValueActor(TensorDictSequential):
-    """A network of action values, followed by a `QValueModule`. A plain `nn.Module` reads `in_keys`."""
+    """A greedy policy: a network of action values, followed by a `QValueModule`.
+
+    It writes "action", "action_value" and "chosen_action_value", each of which has an argument to rename it.
+
+    Args:
+        module: gives the values `[..., n]`: a plain `nn.Module`, or a TensorDict module that writes them.
+        in_keys: what a plain module reads; by default "observation".
+        spec: that of the action, a `Categorical` or a `OneHot`.
+        action_space: "categorical" for indices or "one_hot"; needed only without `spec`.
+        action_mask_key: a boolean entry `[..., n]`. The actions that it forbids get the dtype's lowest value.
+    """
 
     def __init__(
         self,

@@ -10,7 +10,7 @@ from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 
-from canter.core.errors import UsageError
+from canter.core.errors import UsageError, checks_arguments
 from canter.core.record import Key, as_key, as_keys, key_parts, next_key, sibling_key
 from canter.core.specs import Unbounded
 from canter.modules.entries import flag_like, read
@@ -49,6 +49,7 @@ class _Recurrent(TensorDictModuleBase):
     _layer_class: ClassVar[type[nn.LSTM | nn.GRU]]
     _state_names: ClassVar[tuple[str, ...]]
 
+    @checks_arguments
     def __init__(
         self,
         input_size: int,
@@ -197,11 +198,19 @@ class _Recurrent(TensorDictModuleBase):
 
 
 class LSTMModule(_Recurrent):
-    """An LSTM from `in_key` [..., input_size] to `out_key` [..., hidden_size].
+    """An LSTM on TensorDicts. Each row is one step, unless `set_recurrent_mode` is on.
 
-    It reads its state from "recurrent_state_h" and "recurrent_state_c" [..., num_layers, hidden_size],
-    as zeros where "is_init" is true or the entry is missing, and writes the new state under "next".
-    `in_keys` and `out_keys` rename the state too. Each row is one step, unless `set_recurrent_mode` is on.
+    It reads its state `[..., num_layers, hidden_size]` from "recurrent_state_h" and "recurrent_state_c", as
+    zeros where "is_init" is true or the entry is missing, and writes the new state under "next".
+    `make_tensordict_primer()` gives the transform by which an env carries that state.
+
+    Args:
+        in_key: the features that it reads, `[..., input_size]`.
+        in_keys: in place of `in_key`, the features and then the state.
+        out_key: the features that it writes, `[..., hidden_size]`.
+        out_keys: in place of `out_key`, the features and then the next state.
+        dropout: its probability, between layers.
+        default_recurrent_mode: the mode where `set_recurrent_mode` has set none.
     """
 
     _layer_class = nn.LSTM
@@ -209,7 +218,20 @@ class LSTMModule(_Recurrent):
 
 
 class GRUModule(_Recurrent):
-    """A GRU. It works as `LSTMModule` does, with the one state "recurrent_state"."""
+    """A GRU on TensorDicts. Each row is one step, unless `set_recurrent_mode` is on.
+
+    It reads its state `[..., num_layers, hidden_size]` from "recurrent_state", as zeros where "is_init" is
+    true or the entry is missing, and writes the new state under "next". `make_tensordict_primer()` gives the
+    transform by which an env carries that state.
+
+    Args:
+        in_key: the features that it reads, `[..., input_size]`.
+        in_keys: in place of `in_key`, the features and then the state.
+        out_key: the features that it writes, `[..., hidden_size]`.
+        out_keys: in place of `out_key`, the features and then the next state.
+        dropout: its probability, between layers.
+        default_recurrent_mode: the mode where `set_recurrent_mode` has set none.
+    """
 
     _layer_class = nn.GRU
     _state_names = ("recurrent_state",)

@@ -15,9 +15,15 @@ from canter.modules.gaussian import inside_unit
 
 
 class TanhModule(TensorDictModuleBase):
-    """Squashes entries into the bounds of `spec`, or `low` and `high` (±1 by default).
+    """Squashes entries into bounds: y = low + (high − low) · (tanh x + 1) / 2.
 
-    y = low + (high − low) · (tanh x + 1) / 2. With `clamp`, y stays just inside the bounds.
+    Args:
+        in_keys: the entries to squash.
+        out_keys: by default the same.
+        spec: a `Bounded` spec that gives the bounds.
+        low: without `spec`, the lower bound; by default −1.
+        high: without `spec`, the upper bound; by default 1.
+        clamp: keep y just inside the bounds.
     """
 
     def __init__(
@@ -37,7 +43,9 @@ class TanhModule(TensorDictModuleBase):
             raise UsageError(f"TanhModule needs one out key for each of {self.in_keys}, not {self.out_keys}.")
         self.spec = None if spec is None else Composite({key: spec_at(spec, key) for key in self.out_keys})
         self.clamp = clamp
-        self.stretches = torch.nn.ModuleList(_Stretch(*self._bounds(key, low, high)) for key in self.out_keys)
+        self._stretches = torch.nn.ModuleList(
+            _Stretch(*self._bounds(key, low, high)) for key in self.out_keys
+        )
 
     def _bounds(self, key: Key, low: Any, high: Any) -> tuple[Any, Any]:
         if self.spec is None:
@@ -51,7 +59,7 @@ class TanhModule(TensorDictModuleBase):
         return spec.low, spec.high
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
-        for in_key, out_key, stretch in zip(self.in_keys, self.out_keys, self.stretches, strict=True):
+        for in_key, out_key, stretch in zip(self.in_keys, self.out_keys, self._stretches, strict=True):
             y = read(tensordict, in_key, self).tanh()
             tensordict.set(out_key, stretch(inside_unit(y) if self.clamp else y))
         return tensordict

@@ -9,7 +9,19 @@ from canter.objectives.on_policy import EntropyRegularizedLoss, OnPolicyLoss
 
 
 class A2CLoss(EntropyRegularizedLoss):
-    """Advantage actor-critic (Mnih et al., 2016): "loss_objective" is −A log π(a|s)."""
+    """Advantage actor-critic (Mnih et al., 2016): "loss_objective" is −A log π(a|s).
+
+    The batch's "advantage" A and "value_target" are used if it has them, and are otherwise estimated, by
+    default with GAE.
+
+    Args:
+        actor_network: a `ProbabilisticActor`.
+        critic_network: writes "state_value". Without one, the batch must hold the "advantage".
+        entropy_bonus: add "loss_entropy", which is −`entropy_coeff` (0.01) times the policy's entropy.
+        samples_mc_entropy: the draws that estimate an entropy which has no closed form.
+        critic_coeff: scales "loss_critic"; by default 1.
+        **options: `loss_critic_type`, `clip_value`, `separate_losses` and `reduction`.
+    """
 
     def forward(self, batch: TensorDictBase) -> TensorDict:
         seen = self._evaluate(batch)
@@ -20,7 +32,14 @@ class A2CLoss(EntropyRegularizedLoss):
 class ReinforceLoss(OnPolicyLoss):
     """REINFORCE with a baseline (Williams, 1992): "loss_actor" is −A log π(a|s), and "loss_value" fits V.
 
-    Without a critic, put the returns into the batch as its "advantage".
+    The batch's "advantage" A and "value_target" are used if it has them, and are otherwise estimated, by
+    default with GAE.
+
+    Args:
+        actor_network: a `ProbabilisticActor`.
+        critic_network: writes "state_value". Without one, the batch must hold the "advantage".
+        delay_value: estimate next values with a target of the critic.
+        **options: `loss_critic_type`, `clip_value`, `separate_losses` and `reduction`.
     """
 
     def __init__(

@@ -24,7 +24,7 @@ from canter.objectives.value.estimators import (
 
 
 class ValueEstimators(enum.Enum):
-    """The estimators that `make_value_estimator` can build."""
+    """The estimators that a loss's `make_value_estimator` can build. Off-policy losses take the first three."""
 
     TD0 = TD0Estimator
     TD1 = TD1Estimator
@@ -68,7 +68,7 @@ class LossModule(KeyedModule):
     """
 
     default_value_estimator: ClassVar[ValueEstimators]
-    value_estimators: ClassVar[tuple[ValueEstimators, ...]]
+    _value_estimators: ClassVar[tuple[ValueEstimators, ...]]
     value_estimator: ValueEstimator
 
     def __init__(self, reduction: str | None) -> None:
@@ -82,8 +82,8 @@ class LossModule(KeyedModule):
     def make_value_estimator(self, value_type: ValueEstimators | None = None, **hyperparameters: Any) -> Self:
         """Choose how value targets are estimated. Unless given, `gamma` is 0.99 and `lmbda` is 0.95."""
         value_type = value_type or self.default_value_estimator
-        if value_type not in self.value_estimators:
-            names = ", ".join(f"ValueEstimators.{each.name}" for each in self.value_estimators)
+        if value_type not in self._value_estimators:
+            names = ", ".join(f"ValueEstimators.{each.name}" for each in self._value_estimators)
             raise UsageError(f"{type(self).__name__} cannot use {value_type}. Choose from {names}.")
         options = {"gamma": 0.99}
         if value_type in (ValueEstimators.GAE, ValueEstimators.TDLambda):

@@ -19,15 +19,26 @@ _MAX_ALPHA_PRIME = 1e6
 
 
 class CQLLoss(ContinuousSoftLoss):
-    """SAC, and "loss_cql": the sum over critics of w (τ log Σ exp((Q(s, ã) − log p(ã)) / τ) − Q(s, a)).
+    """Conservative Q-learning (Kumar et al., 2020): the terms of `SACLoss`, and a penalty for unseen actions.
 
-    w is `min_q_weight` and τ is `temperature`. The ã are `num_random` draws each from the uniform distribution
-    on the action's bounds, π(·|s) and π(·|s'). `with_lagrange` scales the penalty's excess over
-    `lagrange_thresh` by a multiplier, which "loss_alpha_prime" learns.
+    "loss_cql" is the sum over critics of w (τ log Σ exp((Q(s, ã) − log p(ã)) / τ) − Q(s, a)).
+    "loss_actor_bc", α log π − log π(a|s), clones the data's actions: the paper trains by it in place of
+    "loss_actor" at first.
 
-    The next value is min Q̄(s', a'), less α log π(a'|s') unless `deterministic_backup`; `max_q_backup` takes
-    each critic's best of `num_random` a' instead. "loss_actor_bc", α log π − log π(a|s), clones the data's
-    actions: the paper trains by it in place of "loss_actor" at first.
+    Args:
+        actor_network: a `ProbabilisticActor` whose distribution has `rsample`.
+        qvalue_network: critics that write "state_action_value". A list is trained in place. One is a template
+            for `num_qvalue_nets` (2): train `loss.qvalue_network.parameters()`, and not its own.
+        temperature: τ.
+        min_q_weight: w.
+        max_q_backup: value s' by each critic's best of `num_random` actions.
+        deterministic_backup: leave −α log π(a'|s') out of the next value, min Q̄(s', a').
+        num_random: the ã drawn from each of π(·|s), π(·|s') and the uniform distribution on the bounds.
+        with_lagrange: scale the penalty's excess over `lagrange_thresh` by a multiplier, which
+            "loss_alpha_prime" learns.
+        delay_actor: take next actions from a target of the actor.
+        delay_qvalue: keep targets Q̄ of the critics. Otherwise Q̄ is Q.
+        **options: those of `SACLoss`.
     """
 
     min_action: Tensor

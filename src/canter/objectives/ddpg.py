@@ -14,9 +14,19 @@ from canter.objectives.step import Step
 
 
 class DDPGLoss(OffPolicyLoss):
-    """The "loss_actor" is −Q(s, π(s)). The "loss_value" is the distance of Q(s, a) from y, by Q̄(s', π̄(s')).
+    """Deep deterministic policy gradient (Lillicrap et al., 2016): "loss_actor" is −Q(s, π(s)).
 
-    `separate_losses` keeps the critic's term off the weights that it shares with the actor.
+    "loss_value" is the distance of Q(s, a) from r + γ Q̄(s', π̄(s')). Each row counts by its
+    "priority_weight", if the batch has one, and its error is written there as "td_error".
+
+    Args:
+        actor_network: writes "action".
+        value_network: reads "action" too, and writes "state_action_value".
+        loss_function: the distance: "l1", "l2" or "smooth_l1".
+        delay_actor: take next actions from a target of the actor.
+        delay_value: keep a target Q̄ of the critic.
+        separate_losses: keep the critic's term off the weights that it shares with the actor.
+        **options: `reduction` and `use_prioritized_weights`.
     """
 
     default_keys: ClassVar[dict[str, Key]] = ActorCriticLoss.default_keys

@@ -9,18 +9,28 @@ from torch import Tensor, nn
 from canter.core.errors import UsageError
 from canter.core.record import Key
 from canter.modules import QValueActor, QValueModule
+from canter.modules.hooks import has_hooks
 from canter.objectives.off_policy import OffPolicyLoss, Transitions, action_index
 from canter.objectives.shapes import ShapeError
 from canter.objectives.spaces import encoding_of
-from canter.objectives.stages import has_hooks, stages
+from canter.objectives.stages import stages
 from canter.objectives.step import Step, read
 
 
 class DQNLoss(OffPolicyLoss):
-    """The "loss" is the distance of Q(s, a) from y, with max Q̄(s', ·) as the next value (Mnih et al., 2015).
+    """Deep Q-learning (Mnih et al., 2015): "loss" is the distance of Q(s, a) from r + γ max Q̄(s', ·).
 
-    `double_dqn` picks the next action by Q and values it by Q̄ (van Hasselt et al., 2016). Actions that the
-    network masks, as a `QValueActor` with an `action_mask_key` does, are never the next action.
+    Actions that the network masks, as a `QValueActor` with an `action_mask_key` does, are never the next
+    action. Each row counts by its "priority_weight", if the batch has one, and its error is written there as
+    "td_error".
+
+    Args:
+        value_network: a `QValueActor`, or a plain module from "observation" to all action values.
+        loss_function: the distance: "l1", "l2" or "smooth_l1".
+        delay_value: keep a target Q̄ for an updater to move. Otherwise Q̄ is Q.
+        double_dqn: pick the next action by Q and value it by Q̄ (van Hasselt et al., 2016).
+        action_space: "categorical", "one_hot" or a spec; by default the network's.
+        **options: `reduction` and `use_prioritized_weights`.
     """
 
     default_keys: ClassVar[dict[str, Key]] = {
@@ -85,7 +95,7 @@ class DQNLoss(OffPolicyLoss):
 
 
 class DiscreteCQLLoss(DQNLoss):
-    """Conservative Q-learning (Kumar et al., 2020) on DQN.
+    """Conservative Q-learning (Kumar et al., 2020) for discrete actions, with the arguments of `DQNLoss`.
 
     "loss_qvalue" is half of DQN's loss, and "loss_cql" is log Σ exp Q(s, ·) − Q(s, a), over legal actions.
     """

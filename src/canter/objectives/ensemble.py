@@ -12,8 +12,9 @@ from torch import Tensor, nn
 from canter.core.errors import UsageError
 from canter.core.record import Key
 from canter.modules import MLP
+from canter.modules.hooks import has_hooks
 from canter.objectives.layers import IN_PLACE
-from canter.objectives.stages import checked, has_hooks, sized, stages, with_trunk
+from canter.objectives.stages import checked, sized, stages, with_trunk
 from canter.objectives.step import Step
 
 # These act on each element alone and keep no state, so they do not mind a first dimension of members.

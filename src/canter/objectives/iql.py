@@ -18,10 +18,21 @@ _MAX_WEIGHT = 100.0
 
 
 class IQLLoss(ActorCriticLoss):
-    """With u = min Q̄(s, a) − V(s), the "loss_value" is |`expectile` − 1(u < 0)| u².
+    """Implicit Q-learning (Kostrikov et al., 2022), from the differences u = min Q̄(s, a) − V(s).
 
-    The "loss_actor" is −min(exp(`temperature` u), 100) log π(a|s). The "loss_qvalue" sums each critic's distance
-    from y, with V(s') as the next value. No action is drawn, so any distribution will do, discrete ones too.
+    "loss_value" is |`expectile` − 1(u < 0)| u², and "loss_actor" is −min(exp(`temperature` u), 100) log
+    π(a|s). "loss_qvalue" sums each critic's distance from r + γ V(s'). Each row counts by its
+    "priority_weight", if the batch has one, and its error is written there as "td_error".
+
+    Args:
+        actor_network: a `ProbabilisticActor`. No action is drawn, so any distribution will do.
+        qvalue_network: critics that write "state_action_value". A list is trained in place. One is a template
+            for `num_qvalue_nets` (2): train `loss.qvalue_network.parameters()`, and not its own.
+        value_network: writes "state_value", V.
+        temperature: how sharply the actor prefers actions of high u.
+        expectile: above 0.5, V leans towards the values of the best actions.
+        **options: `num_qvalue_nets`, `loss_function`, `separate_losses`, `reduction` and
+            `use_prioritized_weights`.
     """
 
     default_keys: ClassVar[dict[str, Key]] = {**ActorCriticLoss.default_keys, "value": "state_value"}

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from canter.modules import MLP
-from canter.objectives.stages import has_hooks
+from canter.modules.hooks import has_hooks
 
 # The ids of the weights that get no gradient, or a boolean for all of them.
 Frozen: TypeAlias = set[int] | bool

@@ -6,7 +6,7 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 
-from canter.core.errors import UsageError
+from canter.core.errors import UsageError, checks_arguments
 from canter.core.record import Key, next_key
 from canter.objectives.base import LossModule, Rows, ValueEstimators
 from canter.objectives.ensemble import ensemble_of
@@ -39,8 +39,9 @@ class OffPolicyLoss(LossModule):
         **TRANSITION_KEYS,
     }
     default_value_estimator = ValueEstimators.TD0
-    value_estimators = (ValueEstimators.TD0, ValueEstimators.TD1, ValueEstimators.TDLambda)
+    _value_estimators = (ValueEstimators.TD0, ValueEstimators.TD1, ValueEstimators.TDLambda)
 
+    @checks_arguments
     def __init__(
         self,
         loss_function: str,

@@ -7,7 +7,7 @@ from tensordict import TensorDictBase
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
-from canter.core.errors import UsageError
+from canter.core.errors import UsageError, checks_arguments
 from canter.core.record import Key
 from canter.objectives.base import LossModule, Rows, ValueEstimators
 from canter.objectives.keys import TRANSITION_KEYS
@@ -44,8 +44,9 @@ class OnPolicyLoss(LossModule):
         **TRANSITION_KEYS,
     }
     default_value_estimator = ValueEstimators.GAE
-    value_estimators = tuple(ValueEstimators)
+    _value_estimators = tuple(ValueEstimators)
 
+    @checks_arguments
     def __init__(
         self,
         actor_network: nn.Module,
@@ -84,7 +85,7 @@ class OnPolicyLoss(LossModule):
         else:
             with torch.no_grad():
                 next_value = Step(read(batch, "next"), now).output(self._target("critic_network"), keys.value)
-                advantage, target = self.value_estimator.estimate(batch, value.detach(), next_value)
+                advantage, target = self.value_estimator._estimate(batch, value.detach(), next_value)
 
         shape = rows_of(advantage, batch.ndim, "The advantage")
         action = batch.select(*keys.action) if isinstance(keys.action, list) else read(batch, keys.action)
@@ -117,6 +118,7 @@ class OnPolicyLoss(LossModule):
 class EntropyRegularizedLoss(OnPolicyLoss):
     """Adds "loss_entropy", −`entropy_coeff` H(π), and scales "loss_critic" by `critic_coeff`."""
 
+    @checks_arguments
     def __init__(
         self,
         actor_network: nn.Module,

@@ -68,7 +68,20 @@ class PPOLoss(EntropyRegularizedLoss):
 
 
 class ClipPPOLoss(PPOLoss):
-    """The "loss_objective" is −min(ρA, clip(ρ, 1 − ε, 1 + ε) A). `clip_value=True` stands for ε."""
+    """Proximal policy optimisation (Schulman et al., 2017): "loss_objective" is −min(ρA, clip(ρ, 1 ± ε) A).
+
+    ρ = π(a|s) / π_old(a|s) comes from the batch's "action_log_prob". "loss_critic" and "loss_entropy" are
+    those of `A2CLoss`. The batch's "advantage" A and "value_target" are used if it has them, and are
+    otherwise estimated, by default with GAE.
+
+    Args:
+        actor_network: a `ProbabilisticActor`.
+        critic_network: writes "state_value". Without one, the batch must hold the "advantage".
+        clip_epsilon: ε.
+        clip_value: keeps the critic this near to the batch's "state_value"; True stands for ε.
+        **options: `normalize_advantage`, `normalize_advantage_exclude_dims`, `log_explained_variance`, and
+            those of `A2CLoss`.
+    """
 
     def __init__(
         self,
@@ -102,10 +115,21 @@ class ClipPPOLoss(PPOLoss):
 
 
 class KLPENPPOLoss(PPOLoss):
-    """The "loss_objective" is −ρA + β KL(π_old ‖ π). The batch must hold π_old's parameters.
+    """PPO with a KL penalty (Schulman et al., 2017): "loss_objective" is −ρA + β KL(π_old ‖ π).
 
-    After each call, β is multiplied by `increment` if the mean KL is over 1.5 `dtarg`, and by `decrement` if
-    it is under `dtarg` / 1.5. A KL without a closed form is estimated from `samples_mc_kl` draws.
+    The batch must hold π_old's parameters. ρ = π(a|s) / π_old(a|s) comes from the batch's "action_log_prob".
+    "loss_critic" and "loss_entropy" are those of `A2CLoss`.
+
+    Args:
+        actor_network: a `ProbabilisticActor`.
+        critic_network: writes "state_value". Without one, the batch must hold the "advantage".
+        dtarg: the KL to aim at.
+        beta: the first β.
+        increment: multiplies β after a call whose mean KL is over 1.5 `dtarg`.
+        decrement: multiplies β after a call whose mean KL is under `dtarg` / 1.5.
+        samples_mc_kl: the draws that estimate a KL which has no closed form.
+        **options: `normalize_advantage`, `normalize_advantage_exclude_dims`, `log_explained_variance`, and
+            those of `A2CLoss`.
     """
 
     beta: Tensor
@@ -127,6 +151,8 @@ class KLPENPPOLoss(PPOLoss):
             raise UsageError(
                 f"It must hold that 0 < decrement ≤ 1 ≤ increment: got {decrement} and {increment}."
             )
+        if samples_mc_kl < 1:
+            raise UsageError(f"samples_mc_kl must be 1 or more, not {samples_mc_kl}.")
         self.dtarg, self.increment, self.decrement = dtarg, increment, decrement
         self.samples_mc_kl = samples_mc_kl
         self._initial_beta = float(beta)

@@ -13,10 +13,20 @@ from canter.objectives.soft import ContinuousSoftLoss, draw
 
 
 class REDQLoss(ContinuousSoftLoss):
-    """SAC on ten critics. The "loss_actor" is α log π(a|s) − Q(s, a); it and "loss_qvalue" average over them.
+    """Randomised ensembled double Q-learning (Chen et al., 2021): `SACLoss` on many critics.
 
-    The next value is min Q̄(s', a') − α log π(a'|s') over `sub_sample_len` critics picked at random. Each call
-    draws a, then a', then those critics by `torch.randperm`.
+    "loss_actor" is α log π(a|s) − Q(s, a); it and "loss_qvalue" average over the critics. Each call draws a,
+    then a', then the critics of the next value by `torch.randperm`.
+
+    Args:
+        actor_network: a `ProbabilisticActor` whose distribution has `rsample`.
+        qvalue_network: critics that write "state_action_value". A list is trained in place. One is a template
+            for `num_qvalue_nets` (10): train `loss.qvalue_network.parameters()`, and not its own.
+        sub_sample_len: the critics, picked at random, over which the next value takes its minimum.
+        min_alpha: the least α.
+        max_alpha: the largest α.
+        delay_qvalue: keep targets Q̄ of the critics. Otherwise Q̄ is Q.
+        **options: those of `SACLoss`.
     """
 
     default_keys: ClassVar[dict[str, Key]] = {

@@ -17,10 +17,21 @@ from canter.objectives.step import Step, read
 
 
 class SACLoss(ContinuousSoftLoss):
-    """The "loss_actor" is α log π(a|s) − min Q(s, a) for a ~ π (Haarnoja et al., 2018).
+    """Soft actor-critic (Haarnoja et al., 2018): "loss_actor" is α log π(a|s) − min Q(s, a) for a ~ π.
 
-    The "loss_qvalue" sums each critic's distance from y, with min Q̄(s', a') − α log π(a'|s') as the next
-    value. Each call draws a, and then a'.
+    "loss_qvalue" sums each critic's distance from r + γ (min Q̄(s', a') − α log π(a'|s')), and "loss_alpha"
+    moves α until the entropy meets its target. Each call draws a, and then a'. Each row counts by its
+    "priority_weight", if the batch has one, and its error is written there as "td_error".
+
+    Args:
+        actor_network: a `ProbabilisticActor` whose distribution has `rsample`.
+        qvalue_network: critics that write "state_action_value". A list is trained in place. One is a template
+            for `num_qvalue_nets` (2): train `loss.qvalue_network.parameters()`, and not its own.
+        delay_actor: take next actions from a target of the actor.
+        delay_qvalue: keep targets Q̄ of the critics. Otherwise Q̄ is Q.
+        **options: for α, `alpha_init`, `min_alpha`, `max_alpha`, `fixed_alpha` and `target_entropy`, which is
+            by default minus the number of elements of an action. Also `action_spec`, `num_qvalue_nets`,
+            `loss_function`, `separate_losses`, `reduction` and `use_prioritized_weights`.
     """
 
     def __init__(
@@ -59,10 +70,20 @@ class SACLoss(ContinuousSoftLoss):
 
 
 class DiscreteSACLoss(SoftLoss):
-    """SAC with exact expectations over the actions, for critics that write all values (Christodoulou, 2019).
+    """`SACLoss` for discrete actions, with exact expectations over them (Christodoulou, 2019).
 
-    The automatic target entropy is `target_entropy_weight` times the log of the number of actions; where the
-    actor's distribution has a mask, of the legal ones, since the entropy could never reach more.
+    It returns "loss_actor", "loss_qvalue" and "loss_alpha".
+
+    Args:
+        actor_network: a `ProbabilisticActor` with a categorical distribution.
+        qvalue_network: critics that write "action_value". A list is trained in place. One is a template for
+            `num_qvalue_nets` (2): train `loss.qvalue_network.parameters()`, and not its own.
+        action_space: "categorical", "one_hot" or a spec; by default read from the actions' shape.
+        num_actions: by default that of the spec, or of the actor's logits.
+        target_entropy_weight: the automatic target entropy is this times the log of the number of actions;
+            where the distribution has a mask, of the legal ones.
+        delay_qvalue: keep targets Q̄ of the critics. Otherwise Q̄ is Q.
+        **options: those of `SACLoss`, but for `action_spec`.
     """
 
     default_keys: ClassVar[dict[str, Key]] = {**OffPolicyLoss.default_keys, "action_value": "action_value"}

@@ -6,6 +6,7 @@ from tensordict.nn import ProbabilisticTensorDictSequential, TensorDictSequentia
 from torch import nn
 
 from canter.core.errors import UsageError
+from canter.modules.hooks import has_hooks
 
 Network = TypeVar("Network", bound=nn.Module)
 
@@ -29,10 +30,6 @@ def flattened(network: Any) -> list[Any]:
         return [network]
     children = network.module.values() if isinstance(network.module, nn.ModuleDict) else network.module
     return [stage for child in children for stage in flattened(child)]
-
-
-def has_hooks(module: nn.Module) -> bool:
-    return bool(module._forward_hooks or module._forward_pre_hooks or module._backward_hooks)
 
 
 def checked(network: Network, name: str) -> Network:

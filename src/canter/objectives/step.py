@@ -11,9 +11,10 @@ from torch.distributions import Distribution
 from canter.core.errors import UsageError
 from canter.core.record import Key
 from canter.modules import MLP, GRUModule, LSTMModule, set_recurrent_mode
+from canter.modules.hooks import has_hooks
 from canter.objectives.layers import Frozen, call, call_layers, is_plain_sequence
 from canter.objectives.recurrence import carry_state, mark_breaks, state_keys
-from canter.objectives.stages import has_hooks, stages
+from canter.objectives.stages import stages
 
 # What stages have written. It hides the batch's entries of the same names.
 Written: TypeAlias = dict[Key, Any]

@@ -12,10 +12,23 @@ from canter.objectives.spaces import as_bound, bounds_of
 
 
 class TD3Loss(ActorCriticLoss):
-    """The "loss_actor" is −Q₁(s, π(s)). The "loss_qvalue" sums each critic's distance from y.
+    """Twin delayed DDPG (Fujimoto et al., 2018): "loss_actor" is −Q₁(s, π(s)).
 
-    The next value is min Q̄(s', a'), where a' is π̄(s') plus N(0, `policy_noise`²) clipped to ±`noise_clip`,
-    kept inside `bounds` or those of `action_spec`. Each call draws one `torch.randn` of the actions' shape.
+    "loss_qvalue" sums each critic's distance from r + γ min Q̄(s', a'), where a' is π̄(s') plus N(0,
+    `policy_noise`²) clipped to ±`noise_clip`, kept inside the bounds. Each call draws one `torch.randn` of
+    the actions' shape. Each row counts by its "priority_weight", if the batch has one, and its error is
+    written there as "td_error".
+
+    Args:
+        actor_network: writes "action".
+        qvalue_network: critics that write "state_action_value". A list is trained in place. One is a template
+            for `num_qvalue_nets` (2): train `loss.qvalue_network.parameters()`, and not its own.
+        action_spec: gives the bounds of a'; by default the actor's spec.
+        bounds: `(low, high)`, in place of `action_spec`.
+        delay_actor: take next actions from a target of the actor.
+        delay_qvalue: keep targets Q̄ of the critics. Otherwise Q̄ is Q.
+        **options: `num_qvalue_nets`, `loss_function`, `separate_losses`, `reduction` and
+            `use_prioritized_weights`.
     """
 
     min_action: Tensor

@@ -56,7 +56,15 @@ class TargetUpdater:
 
 
 class SoftUpdate(TargetUpdater):
-    """target ← `eps` target + `tau` network, where eps + tau = 1. Give one of them."""
+    """Moves a loss's targets towards its networks: target ← `eps` target + `tau` network.
+
+    Call `step` after each step of the optimiser. Buffers, such as batch norm's, are copied whole.
+
+    Args:
+        loss_module: a loss with target networks.
+        eps: 1 − `tau`. Give one of the two.
+        tau: such as 0.005.
+    """
 
     def __init__(
         self, loss_module: LossModule, *, eps: float | None = None, tau: float | None = None
@@ -71,11 +79,19 @@ class SoftUpdate(TargetUpdater):
         self.eps = eps
 
     def step(self) -> None:
+        """Move every target once."""
         self._update(1 - self.eps)
 
 
 class HardUpdate(TargetUpdater):
-    """target ← network, on every `value_network_update_interval`-th step."""
+    """Copies a loss's networks into their targets, at intervals.
+
+    Call `step` after each step of the optimiser. Buffers, such as batch norm's, are copied whole.
+
+    Args:
+        loss_module: a loss with target networks.
+        value_network_update_interval: every so many calls of `step` make a copy.
+    """
 
     def __init__(self, loss_module: LossModule, *, value_network_update_interval: int = 1000) -> None:
         super().__init__(loss_module)
@@ -84,6 +100,7 @@ class HardUpdate(TargetUpdater):
         self.value_network_update_interval = value_network_update_interval
 
     def step(self) -> None:
+        """Count one step, and copy if that completes an interval."""
         self.counter += 1
         if self.counter >= self.value_network_update_interval:
             self.counter = 0

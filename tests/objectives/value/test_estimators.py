@@ -143,5 +143,5 @@ def test_mistakes_are_named(critic, batch):
         gae.set_keys(advantages="a")
     with pytest.raises(UsageError, match="gamma"):
         ours.TD0Estimator(gamma=99, value_network=critic)
-    with pytest.raises(TypeError, match="vectorized"):
+    with pytest.raises(TypeError, match=r"^GAE\(\).*vectorized"):
         ours.GAE(gamma=0.9, lmbda=0.8, value_network=critic, vectorized=True)

@@ -29,7 +29,11 @@ def generator_from_torch() -> np.random.Generator:
 
 
 class TensorSpec(ABC):
-    """Describes one tensor. `shape` includes the env's batch dimensions."""
+    """The base of the specs that describe one tensor: its `shape`, `dtype`, `device` and range.
+
+    `shape` includes the env's batch dimensions. Indexing, `expand` and `unsqueeze` act on it as on a
+    tensor's.
+    """
 
     # Trailing dimensions that make up one value, and so cannot be indexed or expanded.
     _value_dims = 0
@@ -69,6 +73,7 @@ class TensorSpec(ABC):
         return self.draw(generator_from_torch(), shape)
 
     def zero(self, shape: Shape | None = None) -> torch.Tensor:
+        """Zeros of shape `(*shape, *self.shape)`, whether or not the range holds them."""
         return torch.zeros((*as_shape(shape), *self.shape), dtype=self.dtype, device=self.device)
 
     def is_in(self, value: torch.Tensor) -> bool:

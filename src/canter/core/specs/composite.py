@@ -12,9 +12,14 @@ from canter.core.specs.base import Device, Shape, TensorSpec, as_shape, generato
 
 
 class Composite:
-    """Specs by key, possibly nested, whose shapes all start with `shape`.
+    """The spec of a TensorDict: specs by key, possibly nested, whose shapes all start with `shape`.
 
-    `names` names the dimensions of `shape` in the TensorDicts that `rand` and `zero` give.
+    Args:
+        specs: specs by key. A key may be a tuple, and a value may be a dict of specs.
+        shape: the batch size of the TensorDicts that it describes.
+        device: if given, every entry is moved there.
+        names: of the dimensions of `shape`, in the TensorDicts that `rand` and `zero` give.
+        **named_specs: more specs, by name.
     """
 
     def __init__(
@@ -121,9 +126,11 @@ class Composite:
         return self._filled(lambda spec: spec.draw(rng, shape), shape)
 
     def rand(self, shape: Shape | None = None) -> TensorDict:
+        """Random values, with the batch size `(*shape, *self.shape)`."""
         return self.draw(generator_from_torch(), shape)
 
     def zero(self, shape: Shape | None = None) -> TensorDict:
+        """Zeros, with the batch size `(*shape, *self.shape)`."""
         return self._filled(lambda spec: spec.zero(shape), shape)
 
     def is_in(self, value: TensorDictBase) -> bool:
@@ -132,12 +139,14 @@ class Composite:
         return all(entry is not None and spec.is_in(entry) for spec, entry in entries)
 
     def project(self, value: TensorDictBase) -> TensorDictBase:
+        """A new TensorDict, with each entry moved to the nearest value in its spec."""
         projected = value.copy()
         for key, spec in self.leaves().items():
             projected.set(key, spec.project(value[key]))
         return projected
 
     def expand(self, *shape: Any) -> "Composite":
+        """This spec broadcast to `shape`, which is the whole new batch size."""
         size = torch.zeros(()).expand(self.shape).expand(joined_shape(shape)).shape
         names = [None] * (len(size) - self.ndim) + self.names
         return self._mapped(lambda spec: spec.expand((*size, *spec.shape[self.ndim :])), size, names)

@@ -14,7 +14,15 @@ class Interval(NamedTuple):
 
 
 class Bounded(TensorSpec):
-    """Values in `[low, high]`, element by element. Either bound may be infinite."""
+    """Values in `[low, high]`, element by element. Either bound may be infinite.
+
+    Args:
+        low: a number, or an array that broadcasts to `shape`.
+        high: likewise, and nowhere below `low`.
+        shape: by default that of the bounds.
+        device: by default that of `low`, or the CPU.
+        dtype: by default torch's default float.
+    """
 
     def __init__(
         self,
@@ -69,7 +77,13 @@ class Bounded(TensorSpec):
 
 
 class Unbounded(TensorSpec):
-    """Any value of the dtype but NaN."""
+    """Any value of the dtype but NaN.
+
+    Args:
+        shape: the whole shape, with the env's batch dimensions.
+        device: where values are made; by default the CPU.
+        dtype: by default torch's default float.
+    """
 
     def __init__(
         self, shape: Shape | None = (1,), device: Device = None, dtype: torch.dtype | None = None

@@ -39,7 +39,12 @@ class _Choice(TensorSpec):
 
 
 class Categorical(_Choice):
-    """One of `n` options, as an index."""
+    """One of `n` options, as an index.
+
+    Args:
+        n: the number of options, which are 0 to `n - 1`.
+        shape: that of the indices; by default `[]`.
+    """
 
     def __init__(
         self, n: int, shape: Shape | None = None, device: Device = None, dtype: torch.dtype = torch.int64
@@ -48,7 +53,12 @@ class Categorical(_Choice):
 
 
 class OneHot(_Choice):
-    """One of `n` options, as a vector with a single one. The shape ends in `n`."""
+    """One of `n` options, as a vector with a single one. The shape ends in `n`.
+
+    Args:
+        n: the number of options.
+        shape: by default `[n]`.
+    """
 
     _value_dims = 1
 
@@ -68,7 +78,12 @@ class OneHot(_Choice):
 
 
 class Binary(_Choice):
-    """`n` independent bits. The shape ends in `n`, and `spec.n` is 2, the options of one bit."""
+    """`n` independent bits. The shape ends in `n`, and `spec.n` is 2, the options of one bit.
+
+    Args:
+        n: the number of bits. It may be left out if `shape` is given.
+        shape: by default `[n]`.
+    """
 
     _value_dims = 1
 
@@ -85,7 +100,12 @@ class Binary(_Choice):
 
 
 class MultiCategorical(TensorSpec):
-    """Several independent choices: element `i` is an index below `nvec[i]`."""
+    """Several independent choices: element `i` is an index below `nvec[i]`.
+
+    Args:
+        nvec: the number of options of each choice.
+        shape: by default that of `nvec`, in whose last dimension it must end.
+    """
 
     def __init__(
         self, nvec: Any, shape: Shape | None = None, device: Device = None, dtype: torch.dtype = torch.int64

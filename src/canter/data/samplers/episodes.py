@@ -22,7 +22,7 @@ DONE = ("next", "done")
 
 
 def ring_of(storage: Storage) -> Ring:
-    return storage.oldest, len(storage), storage.capacity, storage.lanes
+    return storage._oldest, len(storage), storage._capacity, storage._lanes
 
 
 class Episodes:
@@ -51,11 +51,11 @@ class Episodes:
 
     def extend(self, storage: Storage, ends: np.ndarray, ids: np.ndarray) -> None:
         """Give their ages to the rows that were just written."""
-        if len(self._open) != storage.lanes:
-            self._open = np.zeros((storage.lanes, 2), np.int64)
-        self.ages = grown(self.ages, len(storage), storage.capacity)
-        start = (storage.written - len(ends)) % storage.capacity
-        _write_ages(self.ages, self._open, start, storage.capacity, ends, ids)
+        if len(self._open) != storage._lanes:
+            self._open = np.zeros((storage._lanes, 2), np.int64)
+        self.ages = grown(self.ages, len(storage), storage._capacity)
+        start = (storage._written - len(ends)) % storage._capacity
+        _write_ages(self.ages, self._open, start, storage._capacity, ends, ids)
 
     def state(self, storage: Storage) -> dict[str, Any]:
         return {"ages": self.ages[: len(storage)], "open": self._open}

@@ -18,18 +18,24 @@ _LARGEST_MASS = 1e290  # Any number of these still has a finite sum.
 
 
 class PrioritizedSampler(Sampler):
-    """Draws row i with probability P(i) ∝ (priority_i + eps)^alpha, and weighs it by (P(i) / min P)^-beta.
+    """Draws rows by their priority, and gives each an importance weight (Schaul et al., 2016).
 
     A row that is written without a priority gets the largest seen so far, and at least 1.
+
+    Args:
+        max_capacity: at least the storage's `max_size`.
+        alpha: row i is drawn with probability P(i) ∝ (priority + eps)^alpha.
+        beta: its weight is (P(i) / min P)^-beta. It may be assigned to at any time.
+        eps: keeps a row of priority 0 in play.
     """
 
-    follows_writes = True
+    _follows_writes = True
 
     def __init__(self, max_capacity: int, alpha: float, beta: float, eps: float = 1e-8) -> None:
-        self.max_capacity = positive_count(max_capacity, "max_capacity")
+        self._max_capacity = positive_count(max_capacity, "max_capacity")
         self._alpha, self._eps = _non_negative(alpha, "alpha"), _non_negative(eps, "eps")
         self.beta = beta
-        self._tree, self.max_priority = SumTree(), 1.0
+        self._tree, self._max_priority = SumTree(), 1.0
 
     @property
     def alpha(self) -> float:
@@ -47,55 +53,55 @@ class PrioritizedSampler(Sampler):
     def beta(self, value: float) -> None:
         self._beta = _non_negative(value, "beta")
 
-    def attach(self, storage: Storage) -> None:
-        if storage.max_size > self.max_capacity:
+    def _attach(self, storage: Storage) -> None:
+        if storage.max_size > self._max_capacity:
             raise UsageError(
-                f"max_capacity is {self.max_capacity}, but the storage holds up to {storage.max_size} rows. "
+                f"max_capacity is {self._max_capacity}, but the storage holds up to {storage.max_size} rows. "
                 "Make the two equal."
             )
-        super().attach(storage)
+        super()._attach(storage)
 
-    def draw(self, storage: Storage, count: int, stream: Stream) -> Draw:
+    def _draw(self, storage: Storage, count: int, stream: Stream) -> Draw:
         if not self._tree.total:
             raise UsageError("Every priority is zero, so no row can be drawn. Use an eps above zero.")
         rows = self._tree.find(stream.uniform(count))
         return Draw(rows, self._weights(rows))
 
-    def prepare(self, batch: Batch, priorities: np.ndarray | None) -> Any:
+    def _prepare(self, batch: Batch, priorities: np.ndarray | None) -> Any:
         return None if priorities is None else self._masses(priorities, None)
 
-    def commit(self, storage: Storage, count: int, prepared: Any) -> None:
-        rows = storage.newest_rows(count)
+    def _commit(self, storage: Storage, count: int, prepared: Any) -> None:
+        rows = storage._newest_rows(count)
         if prepared is None:
-            masses = np.full(len(rows), (self.max_priority + self._eps) ** self._alpha)
+            masses = np.full(len(rows), (self._max_priority + self._eps) ** self._alpha)
         else:
-            masses, self.max_priority = prepared[0][-len(rows) :], max(self.max_priority, prepared[1])
-        self._tree.reserve(len(storage), storage.capacity)
+            masses, self._max_priority = prepared[0][-len(rows) :], max(self._max_priority, prepared[1])
+        self._tree.reserve(len(storage), storage._capacity)
         self._tree.set(rows, masses)
 
-    def update_priority(self, storage: Storage, rows: np.ndarray, priorities: np.ndarray) -> None:
+    def _update_priority(self, storage: Storage, rows: np.ndarray, priorities: np.ndarray) -> None:
         if (place := _first_outside(rows, len(storage))) >= 0:
             raise IndexError(f"Index {rows[place]} is out of range: the buffer holds {len(storage)} rows.")
         masses, largest = self._masses(priorities, rows)
-        self.max_priority = max(self.max_priority, largest)
+        self._max_priority = max(self._max_priority, largest)
         self._tree.set(rows, masses)
 
-    def clear(self) -> None:
-        self._tree, self.max_priority = SumTree(), 1.0
+    def _clear(self) -> None:
+        self._tree, self._max_priority = SumTree(), 1.0
 
-    def settings(self) -> dict[str, Any]:
-        return {**super().settings(), "alpha": self._alpha, "eps": self._eps}
+    def _settings(self) -> dict[str, Any]:
+        return {**super()._settings(), "alpha": self._alpha, "eps": self._eps}
 
-    def state(self, storage: Storage) -> dict[str, Any]:
+    def _state(self, storage: Storage) -> dict[str, Any]:
         return {
             "masses": self._tree.masses[: len(storage)],
-            "max_priority": self.max_priority,
+            "max_priority": self._max_priority,
             "beta": self._beta,
         }
 
-    def restore(self, storage: Storage, state: dict[str, Any]) -> None:
+    def _restore(self, storage: Storage, state: dict[str, Any]) -> None:
         self._tree = SumTree(to_numpy(state["masses"]))
-        self.max_priority, self.beta = state["max_priority"], state["beta"]
+        self._max_priority, self.beta = state["max_priority"], state["beta"]
 
     def _weights(self, rows: np.ndarray) -> np.ndarray:
         return _importance(self._tree.masses, rows, self._tree.smallest, self._beta)

@@ -24,13 +24,17 @@ _KEPT_LENGTHS = 4  # With `num_slices`, each batch size means another length, an
 class SliceSampler(Sampler):
     """Draws an episode uniformly, then a slice of it uniformly. A batch is its slices, one after another.
 
-    Give `slice_len` or `num_slices`; the batch size fixes the other. Episodes end where `end_key` is true or
-    `traj_key` changes: by default ("next", "done"), and ("collector", "traj_ids") or "episode", whichever the
-    data has. Episodes shorter than a slice are left out; without `strict_length` they come whole, and the
-    batch is shorter.
+    Args:
+        num_slices: the slices in a batch. Give this or `slice_len`; the batch size fixes the other.
+        slice_len: the steps in a slice.
+        end_key: an episode ends where this is true; by default ("next", "done").
+        traj_key: an episode ends where this changes; by default ("collector", "traj_ids") or "episode",
+            whichever the data has. If it is given, `end_key` has no default.
+        strict_length: leave out episodes that are shorter than a slice. Otherwise they come whole, and the
+            batch is shorter.
     """
 
-    follows_writes = True
+    _follows_writes = True
     _trees: dict[int, SumTree]  # For each least length of a slice, the chance of each row to be drawn.
 
     def __init__(
@@ -50,7 +54,7 @@ class SliceSampler(Sampler):
         self._episodes = Episodes(*(None if key is None else as_key(key) for key in (traj_key, end_key)))
         self._reset_trees()
 
-    def draw(self, storage: Storage, count: int, stream: Stream) -> Draw:
+    def _draw(self, storage: Storage, count: int, stream: Stream) -> Draw:
         given = self.slice_len or self.num_slices or 1
         if count % given:
             name = "slice_len" if self.slice_len else "num_slices"
@@ -64,31 +68,31 @@ class SliceSampler(Sampler):
             )
         return self._slices(storage, tree.find(stream.uniform(count // length)), length, stream)
 
-    def prepare(self, batch: Batch, priorities: np.ndarray | None) -> Any:
+    def _prepare(self, batch: Batch, priorities: np.ndarray | None) -> Any:
         return self._episodes.read_marks(batch.record, batch.size)
 
-    def commit(self, storage: Storage, count: int, prepared: Any) -> None:
+    def _commit(self, storage: Storage, count: int, prepared: Any) -> None:
         self._episodes.extend(storage, *prepared)
         for length, tree in self._trees.items():
-            tree.reserve(len(storage), storage.capacity)
+            tree.reserve(len(storage), storage._capacity)
             # A write changes the rows within a slice's length of the newest, and of the oldest.
-            reach = min(length * storage.lanes, len(storage))
-            rows = storage.newest_rows(count + reach)
-            if storage.written > storage.capacity:
-                rows = np.concatenate([rows, storage.rows_from(storage.oldest, reach)])
+            reach = min(length * storage._lanes, len(storage))
+            rows = storage._newest_rows(count + reach)
+            if storage._written > storage._capacity:
+                rows = np.concatenate([rows, storage._rows_from(storage._oldest, reach)])
             tree.set(rows, self._slice_masses(storage, rows, length))
 
-    def clear(self) -> None:
+    def _clear(self) -> None:
         self._episodes.clear()
         self._reset_trees()
 
-    def settings(self) -> dict[str, Any]:
-        return {**super().settings(), "traj_key": self._episodes.traj_key, "end_key": self._episodes.end_key}
+    def _settings(self) -> dict[str, Any]:
+        return {**super()._settings(), "traj_key": self._episodes.traj_key, "end_key": self._episodes.end_key}
 
-    def state(self, storage: Storage) -> dict[str, Any]:
+    def _state(self, storage: Storage) -> dict[str, Any]:
         return self._episodes.state(storage)
 
-    def restore(self, storage: Storage, state: dict[str, Any]) -> None:
+    def _restore(self, storage: Storage, state: dict[str, Any]) -> None:
         self._episodes.restore(state)
         self._trees = {length: self._new_tree(storage, length) for length in self._trees}
 
@@ -120,7 +124,8 @@ class SliceSampler(Sampler):
 class PrioritizedSliceSampler(SliceSampler, PrioritizedSampler):
     """Draws each slice by the priority of its first row, and gives all its rows that row's weight.
 
-    Without `strict_length`, a slice may start anywhere and stops at its episode's end.
+    It takes the arguments of `PrioritizedSampler`, and the keywords of `SliceSampler`. Without
+    `strict_length`, a slice may start anywhere and stops at its episode's end.
     """
 
     def __init__(
@@ -145,28 +150,28 @@ class PrioritizedSliceSampler(SliceSampler, PrioritizedSampler):
             strict_length=strict_length,
         )
 
-    def prepare(self, batch: Batch, priorities: np.ndarray | None) -> Any:
-        return PrioritizedSampler.prepare(self, batch, priorities), super().prepare(batch, priorities)
+    def _prepare(self, batch: Batch, priorities: np.ndarray | None) -> Any:
+        return PrioritizedSampler._prepare(self, batch, priorities), super()._prepare(batch, priorities)
 
-    def commit(self, storage: Storage, count: int, prepared: Any) -> None:
-        PrioritizedSampler.commit(self, storage, count, prepared[0])
-        super().commit(storage, count, prepared[1])
+    def _commit(self, storage: Storage, count: int, prepared: Any) -> None:
+        PrioritizedSampler._commit(self, storage, count, prepared[0])
+        super()._commit(storage, count, prepared[1])
 
-    def update_priority(self, storage: Storage, rows: np.ndarray, priorities: np.ndarray) -> None:
-        super().update_priority(storage, rows, priorities)
+    def _update_priority(self, storage: Storage, rows: np.ndarray, priorities: np.ndarray) -> None:
+        super()._update_priority(storage, rows, priorities)
         for length, tree in self._trees.items():
             tree.set(rows, self._slice_masses(storage, rows, length))
 
-    def clear(self) -> None:
-        PrioritizedSampler.clear(self)
-        super().clear()
+    def _clear(self) -> None:
+        PrioritizedSampler._clear(self)
+        super()._clear()
 
-    def state(self, storage: Storage) -> dict[str, Any]:
-        return PrioritizedSampler.state(self, storage) | super().state(storage)
+    def _state(self, storage: Storage) -> dict[str, Any]:
+        return PrioritizedSampler._state(self, storage) | super()._state(storage)
 
-    def restore(self, storage: Storage, state: dict[str, Any]) -> None:
-        PrioritizedSampler.restore(self, storage, state)
-        super().restore(storage, state)
+    def _restore(self, storage: Storage, state: dict[str, Any]) -> None:
+        PrioritizedSampler._restore(self, storage, state)
+        super()._restore(storage, state)
 
     def _slice_masses(self, storage: Storage, rows: np.ndarray, length: int) -> np.ndarray:
         return episodes.start_masses(self._episodes.ages, self._tree.masses, rows, length, ring_of(storage))

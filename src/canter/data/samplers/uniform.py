@@ -15,18 +15,20 @@ from canter.data.stream import Stream
 class RandomSampler(Sampler):
     """Draws rows uniformly, with replacement."""
 
-    def attach(self, storage: Storage) -> None:
+    def _attach(self, storage: Storage) -> None:
         self._attached = False  # It has no state, so buffers may share it.
-        super().attach(storage)
+        super()._attach(storage)
 
-    def draw(self, storage: Storage, count: int, stream: Stream) -> Draw:
+    def _draw(self, storage: Storage, count: int, stream: Stream) -> Draw:
         return Draw(_scale(stream.uniform(count), len(storage)))
 
 
 class SamplerWithoutReplacement(Sampler):
     """Draws every row once in each pass. A new pass starts when one ends or the number of rows changes.
 
-    A pass's last batch may be short; `drop_last` leaves it out. Without `shuffle`, rows come in order.
+    Args:
+        drop_last: leave out a pass's last batch if it is short.
+        shuffle: without it, rows come in order.
     """
 
     _moved: np.ndarray  # Place i of the order holds row i + _moved[i], so that zeros are the identity.
@@ -35,21 +37,21 @@ class SamplerWithoutReplacement(Sampler):
 
     def __init__(self, drop_last: bool = False, shuffle: bool = True) -> None:
         self.drop_last, self.shuffle = drop_last, shuffle
-        self.clear()
+        self._clear()
 
-    def draw(self, storage: Storage, count: int, stream: Stream) -> Draw:
+    def _draw(self, storage: Storage, count: int, stream: Stream) -> Draw:
         size = len(storage)
         if self.drop_last and count > size:
             raise UsageError(
                 f"With drop_last, a batch of {count} cannot come from {size} rows. Write more or sample fewer."
             )
         if size < self._size:  # Another buffer has emptied the storage.
-            self.clear()
+            self._clear()
         if self.ran_out or size != self._size or (self.drop_last and self._drawn + count > size):
             self._size, self._drawn = size, 0
         taken = min(count, size - self._drawn)
         if self.shuffle:
-            self._moved = grown(self._moved, size, storage.capacity)
+            self._moved = grown(self._moved, size, storage._capacity)
             rows = _shuffle_next(self._moved, self._drawn, size, stream.uniform(taken))
         else:
             rows = np.arange(self._drawn, self._drawn + taken)
@@ -57,18 +59,18 @@ class SamplerWithoutReplacement(Sampler):
         self.ran_out = size - self._drawn < (count if self.drop_last else 1)
         return Draw(rows)
 
-    def clear(self) -> None:
+    def _clear(self) -> None:
         self._moved = np.zeros(0, np.int64)
         self._size, self._drawn, self.ran_out = 0, 0, False
 
-    def settings(self) -> dict[str, Any]:
-        return {**super().settings(), "shuffle": self.shuffle}
+    def _settings(self) -> dict[str, Any]:
+        return {**super()._settings(), "shuffle": self.shuffle}
 
-    def state(self, storage: Storage) -> dict[str, Any]:
-        moved = self._moved[: self._size]
+    def _state(self, storage: Storage) -> dict[str, Any]:
+        moved = self._moved[: self._size].copy()  # A sample that is drawn inside a snapshot shuffles on.
         return {"moved": moved, "size": self._size, "drawn": self._drawn, "ran_out": self.ran_out}
 
-    def restore(self, storage: Storage, state: dict[str, Any]) -> None:
+    def _restore(self, storage: Storage, state: dict[str, Any]) -> None:
         self._moved = to_numpy(state["moved"]).copy()
         self._size, self._drawn, self.ran_out = state["size"], state["drawn"], state["ran_out"]
 

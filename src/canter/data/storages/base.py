@@ -25,47 +25,49 @@ class Lock:
 
 
 class Storage(ABC):
-    """`capacity` rows, written in a circle.
+    """`_capacity` rows, written in a circle.
 
     With two dimensions, each env is a lane and row = time * lanes + env, so that the step after a row
-    is `lanes` rows on. With one dimension there is one lane.
+    is `_lanes` rows on. With one dimension there is one lane.
+
+    Names with an underscore are for this package's buffers and samplers, and not for users.
     """
 
     def __init__(self, max_size: int, ndim: int = 1) -> None:
         if ndim not in (1, 2):
             raise UsageError(f"ndim is 1 for [rows] or 2 for [envs, time], not {ndim!r}.")
-        self.max_size = self.capacity = positive_count(max_size, "max_size")
+        self.max_size = self._capacity = positive_count(max_size, "max_size")
         self.ndim = ndim
-        self.lanes = 1
-        self.written = 0
+        self._lanes = 1
+        self._written = 0
         self.device = torch.device("cpu")
-        self.columns: dict[Key, Column] = {}  # Empty until the first write.
-        self.structure: Structure = {}
-        self.lock = Lock()
-        self.sampler_kinds: list[type] = []  # One for each buffer that uses this storage.
+        self._columns: dict[Key, Column] = {}  # Empty until the first write.
+        self._structure: Structure = {}
+        self._lock = Lock()
+        self._sampler_kinds: list[type] = []  # One for each buffer that uses this storage.
 
     def __len__(self) -> int:
-        return self.written if self.written < self.capacity else self.capacity
+        return self._written if self._written < self._capacity else self._capacity
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({len(self)} of {self.max_size} rows)"
 
     @property
-    def oldest(self) -> int:
+    def _oldest(self) -> int:
         """The row that was written longest ago."""
-        return self.written % self.capacity if self.written > self.capacity else 0
+        return self._written % self._capacity if self._written > self._capacity else 0
 
-    def rows_from(self, first: int, count: int) -> np.ndarray:
+    def _rows_from(self, first: int, count: int) -> np.ndarray:
         """`count` rows in the order of writing, from the `first` that was ever written on."""
-        start = first % self.capacity
+        start = first % self._capacity
         rows = np.arange(start, start + count)
-        return rows if start + count <= self.capacity else rows % self.capacity
+        return rows if start + count <= self._capacity else rows % self._capacity
 
-    def newest_rows(self, count: int) -> np.ndarray:
+    def _newest_rows(self, count: int) -> np.ndarray:
         count = min(count, len(self))
-        return self.rows_from(self.written - count, count)
+        return self._rows_from(self._written - count, count)
 
-    def select(self, index: Any) -> np.ndarray:
+    def _select(self, index: Any) -> np.ndarray:
         """The rows that `index` picks from [rows] or [envs, time], in the shape that it gives them."""
         size = len(self)
         if self.ndim == 1 and isinstance(index, slice):
@@ -78,44 +80,44 @@ class Storage(ABC):
                 raise IndexError(f"Index {wrong} is out of range: the buffer holds {size} rows.")
             return np.where(rows < 0, rows + size, rows)
         grid = np.arange(size)
-        return np.array((grid if self.ndim == 1 else grid.reshape(-1, self.lanes).T)[parts])
+        return np.array((grid if self.ndim == 1 else grid.reshape(-1, self._lanes).T)[parts])
 
-    def structure_of(self, rows: np.ndarray) -> tuple[Structure, torch.device] | None:
-        """How to wrap `gather(rows)`; None if the rows are not alike, and must be read as `items`."""
-        return self.structure, self.device
+    def _structure_of(self, rows: np.ndarray) -> tuple[Structure, torch.device] | None:
+        """How to wrap `_gather(rows)`; None if the rows are not alike, and must be read as `_items`."""
+        return self._structure, self.device
 
-    def items(self, rows: np.ndarray) -> list[Any]:
+    def _items(self, rows: np.ndarray) -> list[Any]:
         raise NotImplementedError
 
-    def clear(self) -> None:
-        self.written = 0
+    def _clear(self) -> None:
+        self._written = 0
 
     @abstractmethod
-    def prepare(self, batch: Batch) -> Any:
-        """Do all that can fail in a write, and return what `put` needs. No row changes."""
+    def _prepare(self, batch: Batch) -> Any:
+        """Do all that can fail in a write, and return what `_put` needs. No row changes."""
 
     @abstractmethod
-    def put(self, prepared: Any, start: int, first: int, count: int) -> None:
+    def _put(self, prepared: Any, start: int, first: int, count: int) -> None:
         """Store `count` prepared rows, from their `first` on, at row `start`."""
 
     @abstractmethod
-    def replace(self, rows: np.ndarray, prepared: Any) -> None:
+    def _replace(self, rows: np.ndarray, prepared: Any) -> None:
         """Store the prepared rows at `rows`, which were written before."""
 
     @abstractmethod
-    def gather(self, rows: np.ndarray, keys: Iterable[Key] | None = None) -> Record:
+    def _gather(self, rows: np.ndarray, keys: Iterable[Key] | None = None) -> Record:
         """New arrays that hold `rows` of `keys`, or of every key."""
 
     @abstractmethod
-    def settings(self) -> dict[str, Any]:
+    def _settings(self) -> dict[str, Any]:
         """What another storage must share with this one to load its state."""
 
     @abstractmethod
-    def state(self) -> dict[str, Any]:
+    def _state(self) -> dict[str, Any]:
         """The contents, as views where that is possible."""
 
     @abstractmethod
-    def restore(self, state: dict[str, Any], allow_pickle: bool) -> None:
+    def _restore(self, state: dict[str, Any], allow_pickle: bool) -> None:
         """Copy `state` in, or raise and change nothing."""
 
 

@@ -1,21 +1,20 @@
 """The column ring: one preallocated array for each key, in memory, on disk or on a GPU."""
 
-import os
 import warnings
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
+from canter.core.arrays import TORCH_DTYPES, to_host
 from canter.core.errors import UsageError, suggest
 from canter.core.record import Array, Key, Record, as_key, next_key
-from canter.data.arrays import TORCH_DTYPES, Column, positive_count, to_device, to_host
+from canter.data.arrays import Column, positive_count, to_device
 from canter.data.batch import Batch, Structure
 from canter.data.storages.base import Storage
 from canter.data.storages.frames import FramePool
-from canter.data.storages.memory import CACHE_LINE, disk_block, heap_block, too_large
+from canter.data.storages.memory import CACHE_LINE, heap_block, too_large
 
 _FRAME_IDS = np.dtype(np.int32)
 # An episode has one frame more than it has steps. Shorter ones make the pool grow.
@@ -23,11 +22,14 @@ _STEPS_PER_SPARE_FRAME = 20
 
 
 class LazyTensorStorage(Storage):
-    """Rows of tensors on `device`. The first write fixes keys, shapes and dtypes, and claims the memory.
+    """Rows of tensors in memory. The first write fixes keys, shapes and dtypes, and claims the memory.
 
-    With `ndim=2` it takes [envs, time] batches and keeps each env's steps in order; `max_size` counts the
-    steps of all envs. `store_once` maps observation keys to the number of frames stacked along their first
-    dimension (1 for none): what an observation shares with its neighbours in time is then stored once.
+    Args:
+        max_size: the number of rows; with `ndim=2`, of the steps of all envs.
+        device: where the rows lie, or "auto" for that of the first write.
+        ndim: 1 for `[rows]`, or 2 for `[envs, time]` batches, which keeps each env's steps in order.
+        store_once: for each observation key, the number of frames stacked along its first dimension (1 for
+            none). What an observation shares with its neighbours in time is then stored once.
     """
 
     def __init__(
@@ -43,7 +45,7 @@ class LazyTensorStorage(Storage):
             raise TypeError('store_once maps keys to their stacked frames, as in {"pixels": 4, "state": 1}.')
         self._follows_data = device == "auto"
         self.device = torch.device("cpu" if self._follows_data or device is None else device)
-        self.store_once = {
+        self._store_once = {
             as_key(key): positive_count(depth, f"store_once[{key!r}]")
             for key, depth in (store_once or {}).items()
         }
@@ -51,23 +53,23 @@ class LazyTensorStorage(Storage):
         self._pools: dict[Key, FramePool] = {}  # Under an observation's key and under its next key.
         self._on_host = True
 
-    def prepare(self, batch: Batch) -> Record:
+    def _prepare(self, batch: Batch) -> Record:
         record = batch.record
-        if not self.columns:
+        if not self._columns:
             if self._follows_data:
                 self.device = torch.device(next(iter(record.values())).device)
             self._allocate(
                 {key: Column.of(array) for key, array in record.items()}, batch.structure, batch.lanes
             )
-        if batch.lanes != self.lanes:
+        if batch.lanes != self._lanes:
             raise UsageError(
-                f"This storage keeps the steps of {self.lanes} envs in order, but the batch has {batch.lanes}. "
+                f"This storage keeps the steps of {self._lanes} envs in order, but the batch has {batch.lanes}. "
                 "Write [envs, time] batches of the same envs."
             )
-        if record.keys() != self.columns.keys():
+        if record.keys() != self._columns.keys():
             raise UsageError(self._describe_other_keys(record))
         prepared = {}
-        for key, (dtype, shape) in self.columns.items():
+        for key, (dtype, shape) in self._columns.items():
             array = record[key]
             fits = (
                 self._on_host
@@ -76,33 +78,33 @@ class LazyTensorStorage(Storage):
                 and array.shape[1:] == shape
             )
             prepared[key] = array if fits else self._convert(key, array)
-        for key in self.store_once:
+        for key in self._store_once:
             self._warn_if_unshared(key)
-            self._pools[key].reserve(min(batch.size, self.capacity + 1))
+            self._pools[key].reserve(min(batch.size, self._capacity + 1))
         for key, pool in self._pools.items():
             prepared[key] = pool.frames_of(prepared[key])
         return prepared
 
-    def put(self, prepared: Record, start: int, first: int, count: int) -> None:
+    def _put(self, prepared: Record, start: int, first: int, count: int) -> None:
         target, arrays, pools = slice(start, start + count), self._arrays, self._pools
         if count != len(next(iter(prepared.values()))):
             prepared = {key: array[first : first + count] for key, array in prepared.items()}
         for key, array in prepared.items():
             if key not in pools:
                 arrays[key][target] = array
-        for key in self.store_once:
+        for key in self._store_once:
             pair = key, next_key(key)
             pools[key].put(
-                [arrays[k] for k in pair], [prepared[k] for k in pair], start, self.lanes, len(self)
+                [arrays[k] for k in pair], [prepared[k] for k in pair], start, self._lanes, len(self)
             )
 
-    def replace(self, rows: np.ndarray, prepared: Record) -> None:
-        if self.store_once:
+    def _replace(self, rows: np.ndarray, prepared: Record) -> None:
+        if self._store_once:
             raise UsageError("Rows that share their frames (store_once) cannot be assigned to.")
         for key, array in prepared.items():
             self._arrays[key][rows] = array
 
-    def gather(self, rows: np.ndarray, keys: Iterable[Key] | None = None) -> Record:
+    def _gather(self, rows: np.ndarray, keys: Iterable[Key] | None = None) -> Record:
         arrays = self._arrays
         if self._on_host:
             record = {key: arrays[key].take(rows, 0) for key in (arrays if keys is None else keys)}
@@ -118,36 +120,36 @@ class LazyTensorStorage(Storage):
                 record[key] = stacks if self.device.type == "cpu" else to_device(stacks, self.device)
         return record
 
-    def clear(self) -> None:
-        super().clear()
+    def _clear(self) -> None:
+        super()._clear()
         for pool in self._pools.values():
             pool.clear()
 
-    def settings(self) -> dict[str, Any]:
+    def _settings(self) -> dict[str, Any]:
         return {
             "storage": "tensors",
             "max_size": self.max_size,
             "ndim": self.ndim,
-            "store_once": self.store_once,
+            "store_once": self._store_once,
         }
 
-    def state(self) -> dict[str, Any]:
+    def _state(self) -> dict[str, Any]:
         return {
-            "written": self.written,
-            "lanes": self.lanes,
-            "structure": self.structure,
-            "columns": {key: column.plain() for key, column in self.columns.items()},
+            "written": self._written,
+            "lanes": self._lanes,
+            "structure": self._structure,
+            "columns": {key: column.plain() for key, column in self._columns.items()},
             "rows": {key: array[: len(self)] for key, array in self._arrays.items()},
-            "frames": {key: self._pools[key].state() for key in self.store_once if self._pools},
+            "frames": {key: self._pools[key].state() for key in self._store_once if self._pools},
         }
 
-    def restore(self, state: dict[str, Any], allow_pickle: bool) -> None:
+    def _restore(self, state: dict[str, Any], allow_pickle: bool) -> None:
         columns = {key: Column.from_plain(*plain) for key, plain in state["columns"].items()}
         if not columns:
-            self.columns, self._arrays, self._pools = {}, {}, {}
-        elif list(columns.items()) != list(self.columns.items()) or state["lanes"] != self.lanes:
+            self._columns, self._arrays, self._pools = {}, {}, {}
+        elif list(columns.items()) != list(self._columns.items()) or state["lanes"] != self._lanes:
             self._allocate(columns, state["structure"], state["lanes"])
-        self.written, self.structure = state["written"], dict(state["structure"])
+        self._written, self._structure = state["written"], dict(state["structure"])
         for key, rows in state["rows"].items():
             array = self._arrays[key]
             array[: len(self)] = (
@@ -163,7 +165,7 @@ class LazyTensorStorage(Storage):
         capacity = -(-self.max_size // lanes) * lanes
         subject = f"A storage of {capacity:,} such rows"
         stored, frames = dict(columns), {}
-        for key, depth in self.store_once.items():
+        for key, depth in self._store_once.items():
             frames[key] = Column(np.dtype(np.uint8), (_frame_bytes(columns, key, depth),))
             stored[key] = stored[next_key(key)] = Column(_FRAME_IDS, (depth,))
         numbered = {k for key in frames for k in (key, next_key(key))}
@@ -181,19 +183,19 @@ class LazyTensorStorage(Storage):
         )
         arrays |= {key: next(views) for key in on_host}
         pools: dict[Key, FramePool] = {}
-        for key, depth in self.store_once.items():
+        for key, depth in self._store_once.items():
             pools[key] = pools[next_key(key)] = FramePool(columns[key], depth, next(views))
 
         self._arrays, self._pools = {key: arrays[key] for key in columns}, pools
         self._on_host = self._is_host() and all(isinstance(array, np.ndarray) for array in arrays.values())
-        self.columns, self.structure, self.lanes, self.capacity = columns, structure, lanes, capacity
+        self._columns, self._structure, self._lanes, self._capacity = columns, structure, lanes, capacity
 
     def _is_host(self) -> bool:
         return self.device.type == "cpu"
 
     def _convert(self, key: Key, array: Array) -> Array:
         """`array` where its column is and in its dtype, if that loses nothing."""
-        found, (dtype, shape) = Column.of(array), self.columns[key]
+        found, (dtype, shape) = Column.of(array), self._columns[key]
         if found.shape != shape:
             raise UsageError(
                 f"{key!r} has rows of shape {list(found.shape)}, but the storage holds {list(shape)}. "
@@ -211,55 +213,17 @@ class LazyTensorStorage(Storage):
         return to_host(array).astype(dtype, copy=False) if both_numpy else to_host(array)
 
     def _describe_other_keys(self, record: Record) -> str:
-        missing = ", ".join(repr(key) for key in self.columns if key not in record)
-        unknown = ", ".join(repr(key) for key in record if key not in self.columns)
+        missing = ", ".join(repr(key) for key in self._columns if key not in record)
+        unknown = ", ".join(repr(key) for key in record if key not in self._columns)
         faults = filter(None, [missing and f"lacks {missing}", unknown and f"has {unknown} too"])
         return f"The data {' and '.join(faults)}. The first write fixed the keys; nothing was written."
 
     def _warn_if_unshared(self, key: Key) -> None:
-        if len(self) >= 64 * self.lanes and len(self._pools[key]) > 1.9 * len(self):
+        if len(self) >= 64 * self._lanes and len(self._pools[key]) > 1.9 * len(self):
             warnings.warn(
                 f"store_once shares few frames of {key!r}, so the storage will outgrow its expected size. Stack "
                 "frames along the first dimension, give their number, and write several envs with ndim=2.",
                 stacklevel=2,
-            )
-
-
-class LazyMemmapStorage(LazyTensorStorage):
-    """A `LazyTensorStorage` in a file, so it may be larger than memory.
-
-    Without `scratch_dir` the file is temporary. A folder that holds another storage's file is refused, unless
-    `existsok` lets that file be replaced. Its values are never read: `dumps` and `loads` are for that.
-    """
-
-    def __init__(
-        self,
-        max_size: int,
-        *,
-        scratch_dir: str | os.PathLike[str] | None = None,
-        ndim: int = 1,
-        existsok: bool = False,
-        store_once: Mapping[Key, int] | None = None,
-    ) -> None:
-        super().__init__(max_size, ndim=ndim, store_once=store_once)
-        self.scratch_dir = None if scratch_dir is None else Path(scratch_dir).absolute()
-        self._path = None if self.scratch_dir is None else self.scratch_dir / "rows.memmap"
-        self._may_replace = existsok
-        self._refuse_used_folder()
-
-    def _block(self, size: int, subject: str) -> np.ndarray:
-        self._refuse_used_folder()
-        if self._path is not None:
-            self._path.unlink(missing_ok=True)  # Not truncated: whoever still maps it keeps their rows.
-        block = disk_block(size, subject, self._path)
-        self._may_replace = True
-        return block
-
-    def _refuse_used_folder(self) -> None:
-        if self._path is not None and self._path.exists() and not self._may_replace:
-            raise UsageError(
-                f"{self.scratch_dir} holds the rows of another storage. Choose another scratch_dir, or pass "
-                "existsok=True to replace them."
             )
 
 

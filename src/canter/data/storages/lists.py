@@ -32,7 +32,11 @@ class _Layout(NamedTuple):
 
 
 class ListStorage(Storage):
-    """Up to `max_size` items of any kind. Tensors are copied in, and stacked on sampling where they are alike."""
+    """Up to `max_size` items of any kind. Tensors are copied in, and stacked on sampling where they are alike.
+
+    Args:
+        max_size: the number of items; by default there is no limit.
+    """
 
     def __init__(self, max_size: int | None = None) -> None:
         super().__init__(sys.maxsize if max_size is None else max_size)
@@ -41,31 +45,31 @@ class ListStorage(Storage):
         self._numbers: dict[_Layout, int] = {}
         self._has_objects = False
 
-    def prepare(self, batch: Batch) -> tuple[_Layout | None, list[Any]]:
+    def _prepare(self, batch: Batch) -> tuple[_Layout | None, list[Any]]:
         if batch.objects is not None:
             return None, [[objects.copy_tensors(item) for item in batch.objects]]
         record = batch.record
-        if record.keys() == self.columns.keys():  # The order of keys makes no new layout.
-            record = {key: record[key] for key in self.columns}
+        if record.keys() == self._columns.keys():  # The order of keys makes no new layout.
+            record = {key: record[key] for key in self._columns}
         columns = tuple((key, Column.of(array)) for key, array in record.items())
         device = next((a.device for a in record.values() if isinstance(a, torch.Tensor)), self.device)
         parts = [self._pack(to_bytes(record[key]), column) for key, column in columns]
         return _Layout(columns, tuple(batch.structure.items()), device), parts
 
-    def put(self, prepared: Any, start: int, first: int, count: int) -> None:
+    def _put(self, prepared: Any, start: int, first: int, count: int) -> None:
         layout, parts = prepared
         rows = zip(itertools.repeat(self._number(layout)), *parts)
         self._rows[start : start + count] = itertools.islice(rows, first, first + count)
 
-    def replace(self, rows: np.ndarray, prepared: Any) -> None:
+    def _replace(self, rows: np.ndarray, prepared: Any) -> None:
         for first, row in enumerate(rows.tolist()):
-            self.put((prepared[0], [part[first : first + 1] for part in prepared[1]]), row, 0, 1)
+            self._put((prepared[0], [part[first : first + 1] for part in prepared[1]]), row, 0, 1)
 
-    def structure_of(self, rows: np.ndarray) -> tuple[Structure, torch.device] | None:
+    def _structure_of(self, rows: np.ndarray) -> tuple[Structure, torch.device] | None:
         layout = self._shared_layout(rows)
         return None if layout is None else (dict(layout.structure), layout.device)
 
-    def gather(self, rows: np.ndarray, keys: Iterable[Key] | None = None) -> Record:
+    def _gather(self, rows: np.ndarray, keys: Iterable[Key] | None = None) -> Record:
         layout = self._shared_layout(rows)
         if layout is None:
             raise UsageError("Flat sampling and multi_step need items that are tensors of the same shapes.")
@@ -80,21 +84,21 @@ class ListStorage(Storage):
         on_host = layout.device.type == "cpu"
         return record if on_host else {key: to_device(array, layout.device) for key, array in record.items()}
 
-    def items(self, rows: np.ndarray) -> list[Any]:
+    def _items(self, rows: np.ndarray) -> list[Any]:
         return [self._item(row) for row in rows.tolist()]
 
-    def clear(self) -> None:
-        super().clear()
+    def _clear(self) -> None:
+        super()._clear()
         self._rows, self._layouts, self._numbers, self._has_objects = [], [], {}, False
-        self.columns, self.structure = {}, {}
+        self._columns, self._structure = {}, {}
 
-    def settings(self) -> dict[str, Any]:
+    def _settings(self) -> dict[str, Any]:
         return {"storage": "list", "max_size": self.max_size}
 
-    def state(self) -> dict[str, Any]:
+    def _state(self) -> dict[str, Any]:
         parts = [part for row in self._rows if row[0] != _OBJECT for part in row[1:]]
         return {
-            "written": self.written,
+            "written": self._written,
             "layouts": [
                 (
                     [(key, *column.plain()) for key, column in layout.columns],
@@ -109,7 +113,7 @@ class ListStorage(Storage):
             "objects": [objects.encode(row[1]) for row in self._rows if row[0] == _OBJECT],
         }
 
-    def restore(self, state: dict[str, Any], allow_pickle: bool) -> None:
+    def _restore(self, state: dict[str, Any], allow_pickle: bool) -> None:
         layouts = [
             _Layout(
                 tuple((key, Column.from_plain(*plain)) for key, *plain in columns),
@@ -127,10 +131,10 @@ class ListStorage(Storage):
             else (number, *itertools.islice(parts, len(layouts[number].columns)))
             for number in state["layout_of_row"].tolist()
         ]
-        self.clear()
+        self._clear()
         for layout in layouts:
             self._add_layout(layout)
-        self._rows, self._has_objects, self.written = rows, bool(state["objects"]), state["written"]
+        self._rows, self._has_objects, self._written = rows, bool(state["objects"]), state["written"]
 
     def _pack(self, parts: list[bytes], column: Column) -> list[bytes]:
         return parts
@@ -147,7 +151,7 @@ class ListStorage(Storage):
 
     def _add_layout(self, layout: _Layout) -> int:
         if not self._layouts:
-            self.columns, self.structure = dict(layout.columns), dict(layout.structure)
+            self._columns, self._structure = dict(layout.columns), dict(layout.structure)
         self._numbers[layout] = len(self._layouts)
         self._layouts.append(layout)
         return self._numbers[layout]
@@ -162,12 +166,17 @@ class ListStorage(Storage):
         if self._rows[row][0] == _OBJECT:
             return objects.copy_tensors(self._rows[row][1])
         layout = self._layouts[self._rows[row][0]]
-        record = {key: array[0, ...] for key, array in self.gather(np.array([row])).items()}
+        record = {key: array[0, ...] for key, array in self._gather(np.array([row])).items()}
         return join(record, dict(layout.structure), (), layout.device)
 
 
 class CompressedListStorage(ListStorage):
-    """A `ListStorage` that compresses items made of tensors alone with zstandard, at levels 1 to 22."""
+    """A `ListStorage` that compresses items made of tensors alone, without loss.
+
+    Args:
+        max_size: the number of items.
+        compression_level: zstandard's, from 1 (fastest) to 22 (smallest).
+    """
 
     def __init__(self, max_size: int, *, compression_level: int = 3) -> None:
         super().__init__(max_size)
@@ -175,17 +184,17 @@ class CompressedListStorage(ListStorage):
             raise UsageError(f"compression_level is a whole number up to 22, not {compression_level!r}.")
         self.compression_level = compression_level
 
-    def prepare(self, batch: Batch) -> tuple[_Layout | None, list[Any]]:
+    def _prepare(self, batch: Batch) -> tuple[_Layout | None, list[Any]]:
         if objects.largest_array(batch.objects) >= _SMALLEST_COMPRESSED:
             warnings.warn(
                 "This item is stored uncompressed, since it holds more than tensors. Make tensors of its "
                 "NumPy arrays and numbers, and leave out text.",
                 stacklevel=2,
             )
-        return super().prepare(batch)
+        return super()._prepare(batch)
 
-    def settings(self) -> dict[str, Any]:
-        return {**super().settings(), "storage": "compressed list"}
+    def _settings(self) -> dict[str, Any]:
+        return {**super()._settings(), "storage": "compressed list"}
 
     def _pack(self, parts: list[bytes], column: Column) -> list[bytes]:
         if column.nbytes < _SMALLEST_COMPRESSED:

@@ -6,7 +6,7 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 
-from canter.core.errors import UsageError
+from canter.core.errors import UsageError, checks_arguments
 from canter.core.record import Key, next_key
 from canter.objectives.keys import MASK_KEY, TRANSITION_KEYS, KeyedModule
 from canter.objectives.recurrence import state_keys
@@ -36,6 +36,7 @@ class ValueEstimator(KeyedModule):
     }
     gamma: Tensor | float
 
+    @checks_arguments
     def __init__(
         self,
         *,
@@ -69,11 +70,11 @@ class ValueEstimator(KeyedModule):
         keys = self.tensor_keys
         with torch.set_grad_enabled(self.differentiable and torch.is_grad_enabled()):
             value, next_value = self._values(batch)
-            advantage, target = self.estimate(batch, value, next_value)
+            advantage, target = self._estimate(batch, value, next_value)
         batch.set(keys.value, value).set(next_key(keys.value), next_value)
         return batch.set(keys.advantage, advantage).set(keys.value_target, target)
 
-    def estimate(self, batch: TensorDictBase, value: Tensor, next_value: Tensor) -> tuple[Tensor, Tensor]:
+    def _estimate(self, batch: TensorDictBase, value: Tensor, next_value: Tensor) -> tuple[Tensor, Tensor]:
         """The advantage and the value target, given the values."""
         target = self.value_estimate(batch, next_value=next_value)
         return target - per_row(value, target.shape, "The state value"), target
@@ -82,7 +83,7 @@ class ValueEstimator(KeyedModule):
         """The value target alone. Nothing is written to the batch."""
         with torch.no_grad():
             value, computed = self._values(batch)
-            return self.estimate(batch, value, computed if next_value is None else next_value)[1]
+            return self._estimate(batch, value, computed if next_value is None else next_value)[1]
 
     def _values(self, batch: TensorDictBase) -> tuple[Tensor, Tensor]:
         key = self.tensor_keys.value
@@ -142,7 +143,19 @@ class ValueEstimator(KeyedModule):
 
 
 class TD0Estimator(ValueEstimator):
-    """The target r + γⁿV', where n is the batch's "steps_to_next_obs", or 1 without it."""
+    """The one-step target r + γⁿV', where n is the batch's "steps_to_next_obs", or 1 without it.
+
+    Called on a batch, it writes "advantage", "value_target" and both steps' "state_value", each
+    `[*batch, 1]`.
+
+    Args:
+        gamma: the discount γ.
+        value_network: writes "state_value". With None, the values are read from the batch.
+        shifted: take each next value from the following step, and run the network on a next observation only
+            where a trace stops.
+        differentiable: keep the gradient of the current value.
+        time_dim: by default the dimension named "time", or else the batch's last.
+    """
 
     def value_estimate(self, batch: TensorDictBase, *, next_value: Tensor | None = None) -> Tensor:
         next_value = self._values(batch)[1] if next_value is None else next_value
@@ -154,7 +167,11 @@ class TD0Estimator(ValueEstimator):
 
 
 class TD1Estimator(ValueEstimator):
-    """The discounted return, bootstrapped where an episode or the batch is cut short."""
+    """The discounted return, bootstrapped where an episode or the batch is cut short.
+
+    Called on a batch, it writes "advantage", "value_target" and both steps' "state_value", each
+    `[*batch, 1]`. It takes the arguments of `TD0Estimator`.
+    """
 
     def value_estimate(self, batch: TensorDictBase, *, next_value: Tensor | None = None) -> Tensor:
         next_value = self._values(batch)[1] if next_value is None else next_value
@@ -162,7 +179,15 @@ class TD1Estimator(ValueEstimator):
 
 
 class TDLambdaEstimator(ValueEstimator):
-    """The λ-return (Sutton, 1988)."""
+    """The λ-return (Sutton, 1988): G = r + γ((1 − λ)V' + λG'), which stops at each episode's end.
+
+    Called on a batch, it writes "advantage", "value_target" and both steps' "state_value", each
+    `[*batch, 1]`.
+
+    Args:
+        lmbda: λ, from 0 for one-step targets to 1 for whole returns.
+        **options: `gamma` and `value_network`, which are needed, and the others of `TD0Estimator`.
+    """
 
     lmbda: Tensor | float
 
@@ -176,7 +201,16 @@ class TDLambdaEstimator(ValueEstimator):
 
 
 class GAE(ValueEstimator):
-    """Generalised advantage estimation (Schulman et al., 2016). `average_gae` standardises the advantage."""
+    """Generalised advantage estimation (Schulman et al., 2016): A = r + γV' − V + γλA', and the target A + V.
+
+    Called on a batch, it writes "advantage", "value_target" and both steps' "state_value", each
+    `[*batch, 1]`.
+
+    Args:
+        lmbda: λ, from 0 for one-step targets to 1 for whole returns.
+        average_gae: standardise the advantage.
+        **options: `gamma` and `value_network`, which are needed, and the others of `TD0Estimator`.
+    """
 
     lmbda: Tensor | float
 
@@ -185,7 +219,7 @@ class GAE(ValueEstimator):
         self._set_factor("lmbda", lmbda, options.get("device"))
         self.average_gae = average_gae
 
-    def estimate(self, batch: TensorDictBase, value: Tensor, next_value: Tensor) -> tuple[Tensor, Tensor]:
+    def _estimate(self, batch: TensorDictBase, value: Tensor, next_value: Tensor) -> tuple[Tensor, Tensor]:
         advantage, target = functional.generalized_advantage_estimate(
             self.gamma, self.lmbda, value, next_value, **self._trace(batch)
         )
@@ -193,7 +227,18 @@ class GAE(ValueEstimator):
 
 
 class VTrace(ValueEstimator):
-    """V-trace (Espeholt et al., 2018), for actions whose "action_log_prob" an older `actor_network` wrote."""
+    """V-trace (Espeholt et al., 2018), for actions that an older policy drew.
+
+    Called on a batch, it writes "advantage", "value_target" and both steps' "state_value", each
+    `[*batch, 1]`.
+
+    Args:
+        actor_network: the current policy π. The older one, μ, wrote the batch's "action_log_prob".
+        rho_thresh: the limit of π/μ in each step's error.
+        c_thresh: its limit in the trace.
+        average_adv: standardise the advantage.
+        **options: `gamma` and `value_network`, which are needed, and the others of `TD0Estimator`.
+    """
 
     default_keys: ClassVar[dict[str, Key]] = {
         **ValueEstimator.default_keys,
@@ -220,7 +265,7 @@ class VTrace(ValueEstimator):
         inputs = [*super().in_keys, *self.actor_network.in_keys, keys.action, keys.sample_log_prob]
         return list(dict.fromkeys(inputs))
 
-    def estimate(self, batch: TensorDictBase, value: Tensor, next_value: Tensor) -> tuple[Tensor, Tensor]:
+    def _estimate(self, batch: TensorDictBase, value: Tensor, next_value: Tensor) -> tuple[Tensor, Tensor]:
         keys, rows = self.tensor_keys, value.shape[:-1]
         with torch.no_grad():
             policy = Step(batch).distribution(self.actor_network)

@@ -43,7 +43,11 @@ def generalized_advantage_estimate(
     *,
     time_dim: int = -2,
 ) -> tuple[Array, Array]:
-    """The advantage A[t] = r + γV' − V + γλ A[t+1], and the value target A + V (Schulman et al., 2016)."""
+    """The advantage A[t] = r + γV' − V + γλ A[t+1], and the value target A + V (Schulman et al., 2016).
+
+    The arrays are tensors or NumPy's, of one shape: usually `[*batch, time, 1]`. `terminated`, by default
+    `done`, stops bootstrapping. Either flag stops the trace.
+    """
     (value, next_value, reward, done, terminated, gamma, lmbda), restore = operands(
         {"state_value": state_value, "next_state_value": next_state_value, "reward": reward},
         _flags(done, terminated),
@@ -63,7 +67,10 @@ def td0_return_estimate(
     *,
     done: Array | None = None,
 ) -> Array:
-    """The one-step return r + γV'."""
+    """The one-step return r + γV', or r where `terminated` (failing that, `done`) is true.
+
+    The arrays are tensors or NumPy's, of one shape: usually `[*batch, time, 1]`.
+    """
     if terminated is None and done is None:
         raise UsageError("td0_return_estimate needs `terminated`, to know where not to bootstrap.")
     (next_value, reward, terminated, gamma), restore = operands(
@@ -83,7 +90,11 @@ def td1_return_estimate(
     *,
     time_dim: int = -2,
 ) -> Array:
-    """The discounted return G[t] = r + γ G[t+1], which is r + γV' where a trace stops."""
+    """The discounted return G[t] = r + γ G[t+1], which is r + γV' where a trace stops.
+
+    The arrays are tensors or NumPy's, of one shape: usually `[*batch, time, 1]`. `terminated`, by default
+    `done`, stops bootstrapping. Either flag stops the trace.
+    """
     (next_value, reward, done, terminated, gamma), restore = operands(
         {"next_state_value": next_state_value, "reward": reward}, _flags(done, terminated), {"gamma": gamma}
     )
@@ -101,7 +112,11 @@ def td_lambda_return_estimate(
     *,
     time_dim: int = -2,
 ) -> Array:
-    """The λ-return G[t] = r + γ((1 − λ)V' + λ G[t+1]), or r + γV' where a trace stops (Sutton, 1988)."""
+    """The λ-return G[t] = r + γ((1 − λ)V' + λ G[t+1]), or r + γV' where a trace stops (Sutton, 1988).
+
+    The arrays are tensors or NumPy's, of one shape: usually `[*batch, time, 1]`. `terminated`, by default
+    `done`, stops bootstrapping. Either flag stops the trace.
+    """
     (next_value, reward, done, terminated, gamma, lmbda), restore = operands(
         {"next_state_value": next_state_value, "reward": reward},
         _flags(done, terminated),
@@ -148,7 +163,10 @@ def vtrace_advantage_estimate(
 
 
 def reward2go(reward: Array, done: Array, gamma: Array | float, *, time_dim: int = -2) -> Array:
-    """The discounted sum of the rewards left in each episode: G[t] = r + γ G[t+1]."""
+    """The discounted sum of the rewards left in each episode: G[t] = r + γ G[t+1].
+
+    The arrays are tensors or NumPy's, of one shape: usually `[*batch, time, 1]`. Nothing is bootstrapped.
+    """
     (reward, done, gamma), restore = operands({"reward": reward}, {"done": done}, {"gamma": gamma})
     return restore(backward_scan(reward, gamma, done, _axis(time_dim, reward)))
 
