@@ -81,16 +81,20 @@ def test_atari_frames_take_under_7500_bytes_a_step_even_in_short_episodes(zero_p
         buffer = data.ReplayBuffer(storage=data.LazyTensorStorage(size, ndim=2, store_once={"pixels": 4}))
         for _ in range(rounds):
             write(buffer, record, 1)
+        return buffer
 
     record = stacked_steps(2, 250, 4, (84, 84), 30, zero_padding)
     fill(2, 1)  # Compiling allocates too.
     tracemalloc.start()
     try:
-        fill(8000, 20)
-        peak = tracemalloc.get_traced_memory()[1]
+        buffer = fill(8000, 20)
+        # Arrays alone: Python's own tables may happen to grow by megabytes meanwhile.
+        arrays = tracemalloc.take_snapshot().filter_traces(
+            [tracemalloc.DomainFilter(True, np.lib.tracemalloc_domain)]
+        )
     finally:
         tracemalloc.stop()
-    assert 84 * 84 < peak / 8000 < 7500
+    assert 84 * 84 < sum(trace.size for trace in arrays.traces) / len(buffer) < 7500
 
 
 def test_a_layout_that_shares_nothing_is_warned_of():

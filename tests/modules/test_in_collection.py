@@ -157,6 +157,7 @@ class Recall(EnvBase):
         torch.manual_seed(seed)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", [LSTMModule, GRUModule, None])
 def test_ppo_recalls_a_cue_only_with_memory(family):
     if family is None:

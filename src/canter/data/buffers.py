@@ -6,7 +6,6 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
-from tensordict import TensorDictBase
 
 from canter.core.errors import UsageError, checks_arguments
 from canter.core.record import Key, Record, as_key, key_parts, to_tensor
@@ -238,23 +237,10 @@ class ReplayBuffer(FlatBuffer):
             ends_pass = self.sampler.ran_out
         data, extras = self._assemble(content, form, draw, draw.rows.shape, True)
         if self._pipeline.steps:
-            self._keep_steps_apart(data, draw, extras)
+            in_order = not getattr(self.sampler, "shuffle", True) and self.storage._lanes == 1
+            self._pipeline.keep_steps_apart(data, None if draw.slice_ends is None else extras, in_order)
             data = self._pipeline.read(data)
         return _Sample(data, draw.rows, extras, ends_pass)
-
-    def _keep_steps_apart(self, data: Any, draw: Draw, extras: Record) -> None:
-        """Let no transform join rows that merely were drawn one after the other."""
-        if not isinstance(data, TensorDictBase) or data.ndim != 1:
-            return
-        if (joiner := self._pipeline.joiner_of_steps()) is None:
-            return
-        if draw.slice_ends is not None:
-            data.update({key: to_tensor(flags) for key, flags in extras.items() if key != "priority_weight"})
-        elif getattr(self.sampler, "shuffle", True) or self.storage._lanes > 1:
-            raise UsageError(
-                f"As a transform, {type(joiner).__name__} would join steps that were drawn apart. Sample them "
-                "with a SliceSampler" + ", or pass it as multi_step=" * isinstance(joiner, MultiStep) + "."
-            )
 
     def _assemble(
         self, content: Any, form: tuple[Structure, torch.device] | None, draw: Draw, shape: Any, sampled: bool

@@ -9,6 +9,7 @@ import torch
 from tensordict import TensorDict, TensorDictBase, is_tensor_collection
 
 from canter.core.errors import UsageError
+from canter.core.record import Record, to_tensor
 from canter.data import objects
 from canter.data.batch import BARE_KEY
 from canter.data.multi_step import MultiStep
@@ -26,7 +27,23 @@ class Pipeline:
             raise TypeError(f"A transform must be callable, and a {type(transform).__name__} is not.")
         self.steps.append((transform, invert))
 
-    def joiner_of_steps(self) -> torch.nn.Module | None:
+    def keep_steps_apart(self, data: Any, of_slices: Record | None, in_order: bool) -> None:
+        """Let no transform join rows that merely were drawn one after the other. Slices get their flags."""
+        if not isinstance(data, TensorDictBase) or data.ndim != 1:
+            return
+        if (joiner := self._joiner_of_steps()) is None:
+            return
+        if of_slices is not None:
+            data.update(
+                {key: to_tensor(flags) for key, flags in of_slices.items() if key != "priority_weight"}
+            )
+        elif not in_order:
+            raise UsageError(
+                f"As a transform, {type(joiner).__name__} would join steps that were drawn apart. Sample them "
+                "with a SliceSampler" + ", or pass it as multi_step=" * isinstance(joiner, MultiStep) + "."
+            )
+
+    def _joiner_of_steps(self) -> torch.nn.Module | None:
         """A transform that, on reading, takes neighbouring rows for consecutive steps."""
         for transform, inverted in self.steps:
             if isinstance(transform, torch.nn.Module) and not inverted:

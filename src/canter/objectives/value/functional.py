@@ -172,8 +172,11 @@ def reward2go(reward: Array, done: Array, gamma: Array | float, *, time_dim: int
 
 
 vec_generalized_advantage_estimate = generalized_advantage_estimate
+"""Another name for `generalized_advantage_estimate`."""
 vec_td1_return_estimate = td1_return_estimate
+"""Another name for `td1_return_estimate`."""
 vec_td_lambda_return_estimate = td_lambda_return_estimate
+"""Another name for `td_lambda_return_estimate`."""
 
 
 def _flags(done: Array, terminated: Array | None) -> dict[str, Array]:
