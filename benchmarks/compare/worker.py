@@ -14,6 +14,7 @@ import sys
 import time
 import timeit
 import traceback
+from collections.abc import Iterator
 from pathlib import Path
 
 _SECONDS_FOR_A_ROW = 900
@@ -28,6 +29,19 @@ def clock() -> float:
         before, now, after = os.pread(_SCHEDULER, 99, 0), time.perf_counter(), os.pread(_SCHEDULER, 99, 0)
         if before == after:  # Or the wait might lie on the wrong side of `now`.
             return now - int(after.split()[1]) / 1e9
+
+
+@contextlib.contextmanager
+def _last_core() -> Iterator[None]:
+    """Both sides take their turns on one core where the system allows it, since cores differ in speed."""
+    cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else None
+    if cores:
+        os.sched_setaffinity(0, {max(cores)})
+    try:
+        yield
+    finally:
+        if cores:
+            os.sched_setaffinity(0, cores)
 
 
 class Worker:
@@ -59,7 +73,8 @@ class Worker:
         return min([seconds, *self._timer.repeat(5 if seconds < 1e-3 else 0, 1)]), workload.units
 
     def time(self, loops: int, calls: int) -> list[float]:
-        return [seconds / calls for seconds in self._timer.repeat(loops, calls)]
+        with _last_core():
+            return [seconds / calls for seconds in self._timer.repeat(loops, calls)]
 
     def close(self) -> None:
         self._timer = timeit.Timer()

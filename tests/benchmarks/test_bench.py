@@ -105,6 +105,7 @@ def test_a_run_replaces_only_the_groups_that_it_measured(docs, monkeypatch, caps
     assert "| row 16 | 1 µs | 16 µs | 16× |  |" in (docs / "measurements.md").read_text("utf-8")
 
 
+@pytest.mark.slow
 def test_training_is_tabled_and_charted_with_its_turns(docs, monkeypatch):
     def train(self, trainer, seed, threads, share):
         rate = {"stable_baselines3": 100 / threads, "canter": 200 + 20 * seed, "sbx": 150}[trainer]

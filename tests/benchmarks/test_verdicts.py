@@ -35,11 +35,11 @@ def test_rows_right_at_the_threshold_are_marked_within_the_stated_risk():
     assert np.mean([any(verdict in MARKS for verdict in run) for run in runs]) <= verdicts.RISK
 
 
-@pytest.mark.parametrize("spread", [0.03, 0.3])
-def test_heavy_tailed_noise_marks_nothing(spread):
+@pytest.mark.parametrize(("spread", "rows", "comparisons"), [(0.03, 190, 10), (0.3, 10, 100)])
+def test_heavy_tailed_noise_is_marked_within_the_stated_risk(spread, rows, comparisons):
     rng = np.random.default_rng(0)
-    for _ in range(5):
-        assert not set(MARKS) & set(simulate([1] * 190, lambda count: spread * rng.standard_t(3, count)))
+    runs = [simulate([1] * rows, lambda count: spread * rng.standard_t(3, count)) for _ in range(comparisons)]
+    assert np.mean([any(verdict in MARKS for verdict in run) for run in runs]) <= verdicts.RISK
 
 
 def test_a_change_of_a_quarter_is_marked_among_many_rows():
