@@ -1,5 +1,4 @@
 import math
-import tracemalloc
 
 import numpy as np
 import pytest
@@ -11,6 +10,7 @@ from tensordict import TensorDict
 
 from canter.core.archive import DamagedArchiveError, read_archive, write_archive
 from canter.core.errors import UsageError
+from tests.peaks import result_and_peak
 
 FORMAT = {"kind": "test", "version": 1}
 
@@ -107,13 +107,12 @@ def test_a_folder_is_refused(tmp_path):
 
 def test_large_arrays_are_streamed_both_ways(tmp_path):
     strided = np.arange(4_000_000).reshape(2, -1)[:, ::2]
-    tracemalloc.start()
-    try:
+
+    def there_and_back():
         write_archive(tmp_path / "state", strided, **FORMAT)
-        found = read_archive(tmp_path / "state", mapped=True, **FORMAT)
-        peak = tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
+        return read_archive(tmp_path / "state", mapped=True, **FORMAT)
+
+    found, peak = result_and_peak(there_and_back)
     assert peak < strided.nbytes / 4
     assert np.array_equal(found, strided)
     assert not found.flags.writeable

@@ -2,7 +2,6 @@ import copy
 import pickle
 import sys
 import time
-import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -15,6 +14,7 @@ from canter.core.errors import UsageError
 from canter.core.record import flatten
 from canter.envs.transforms import CatFrames, Compose, ToTensorImage, Transform
 from tests.data.steps import SAMPLERS, STORAGES, assert_same, make_buffer, steps
+from tests.peaks import result_and_peak
 
 
 @pytest.mark.parametrize("storage", STORAGES)
@@ -66,12 +66,7 @@ def test_a_key_is_read_without_the_others():
     buffer = data.TensorDictReplayBuffer(storage=data.LazyTensorStorage(8, ndim=2))
     batch = steps(torch.arange(8).view(2, 4))
     buffer.extend(batch.set("pixels", torch.zeros(2, 4, 100_000)))
-    tracemalloc.start()
-    try:
-        reward, following = buffer["next", "reward"], buffer["next"]
-        peak = tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
+    (reward, following), peak = result_and_peak(lambda: (buffer["next", "reward"], buffer["next"]))
     assert peak < batch["pixels"].nbytes / 4
     assert torch.equal(reward, batch["next", "reward"])
     assert_same(following, batch["next"])

@@ -5,7 +5,6 @@ import os
 import subprocess
 import sys
 import time
-import tracemalloc
 from pathlib import Path
 
 import pytest
@@ -16,6 +15,7 @@ from canter.core.archive import DamagedArchiveError
 from canter.core.atomic import DiskFullError
 from canter.core.errors import UsageError
 from tests.data.steps import SAMPLERS, STORAGES, assert_same, assert_same_state, make_buffer, steps
+from tests.peaks import result_and_peak
 
 FIXTURES = Path(__file__).parent / "fixtures" / "version-1"
 
@@ -139,13 +139,7 @@ def test_objects_are_unpickled_only_on_request(tmp_path):
 def test_a_memmap_is_dumped_and_loaded_without_a_copy_in_memory(tmp_path):
     buffer, loaded = (data.ReplayBuffer(storage=data.LazyMemmapStorage(2000)) for _ in range(2))
     buffer.extend(rows := torch.rand(2000, 2000))
-    tracemalloc.start()
-    try:
-        buffer.dumps(tmp_path)
-        loaded.loads(tmp_path)
-        peak = tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
+    _, peak = result_and_peak(lambda: (buffer.dumps(tmp_path), loaded.loads(tmp_path)))
     assert peak < rows.nbytes / 4
     assert torch.equal(loaded[:], rows)
 
