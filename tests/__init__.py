@@ -1,0 +1,1 @@
+"""A package, so that one of this name that a dependency installs does not hide it."""
