@@ -1,4 +1,4 @@
-"""IMPALA on CartPole: Ray actors collect while the learner updates, and V-trace corrects for their lag.
+"""Asynchronous PPO on CartPole: Ray actors collect while the learner updates, and V-trace corrects for their lag.
 
 Run it as `python examples/ray_collector.py`. It starts a local Ray: see docs/scaling.md for what that does.
 """
@@ -9,7 +9,7 @@ from tensordict.nn import TensorDictModule
 from canter.collectors import RayCollector
 from canter.envs import GymEnv, SerialEnv
 from canter.modules import MLP, OneHotCategorical, ProbabilisticActor, ValueOperator
-from canter.objectives import A2CLoss
+from canter.objectives import ClipPPOLoss
 from canter.objectives.value import VTrace
 
 
@@ -17,7 +17,7 @@ def make_envs() -> SerialEnv:
     return SerialEnv(8, lambda: GymEnv("CartPole-v1"))
 
 
-def main(frames: int = 150_000, address: str = "local") -> float:
+def main(frames: int = 51_200, address: str = "local") -> float:
     """Train, and return the score of one deterministic episode, which is at most 500."""
     torch.manual_seed(0)
     logits = TensorDictModule(MLP(4, 2, num_cells=[64, 64]), ["observation"], ["logits"])
@@ -27,19 +27,22 @@ def main(frames: int = 150_000, address: str = "local") -> float:
     critic = ValueOperator(MLP(4, 1, num_cells=[64, 64]))
 
     advantage = VTrace(gamma=0.98, actor_network=policy, value_network=critic)
-    loss = A2CLoss(policy, critic)
-    optimizer = torch.optim.Adam(loss.parameters(), lr=2e-3)
+    loss = ClipPPOLoss(policy, critic, normalize_advantage=True)
+    optimizer = torch.optim.Adam(loss.parameters(), lr=1e-3)
 
     with RayCollector(
-        [make_envs] * 2, policy, frames_per_batch=256, total_frames=frames, address=address
+        [make_envs] * 2, policy, frames_per_batch=1024, total_frames=frames, address=address
     ) as collector:
         collector.set_seed(0)
         schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, len(collector))
         for batch in collector:
-            terms = loss(advantage(batch))
-            optimizer.zero_grad()
-            (terms["loss_objective"] + terms["loss_critic"] + terms["loss_entropy"]).backward()
-            optimizer.step()
+            steps = advantage(batch).reshape(-1)
+            for _ in range(6):
+                for rows in torch.randperm(len(steps)).split(256):
+                    terms = loss(steps[rows])
+                    optimizer.zero_grad()
+                    (terms["loss_objective"] + terms["loss_critic"] + terms["loss_entropy"]).backward()
+                    optimizer.step()
             schedule.step()
 
     with GymEnv("CartPole-v1") as env:
