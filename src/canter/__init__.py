@@ -4,16 +4,30 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from canter.runs import Agent, evaluate, load, resume, train
+    from canter.core.errors import UsageError
+    from canter.core.pool import WorkerError
+    from canter.runs.agent import Agent, evaluate, load
+    from canter.runs.export import export
+    from canter.runs.launch import resume, train
+    from canter.runs.plot import plot
 
 __version__ = "0.1.0"
-__all__ = ["Agent", "evaluate", "load", "resume", "train"]
+__all__ = ["Agent", "UsageError", "WorkerError", "evaluate", "export", "load", "plot", "resume", "train"]
+
+_HOMES = {
+    "UsageError": "core.errors",
+    "WorkerError": "core.pool",
+    "export": "runs.export",
+    "plot": "runs.plot",
+    **dict.fromkeys(("Agent", "evaluate", "load"), "runs.agent"),
+    **dict.fromkeys(("resume", "train"), "runs.launch"),
+}
 
 
 def __getattr__(name: str) -> Any:
     # On first use, so that importing canter loads neither torch nor numba.
-    if name in __all__:
-        return getattr(importlib.import_module("canter.runs"), name)
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"canter.{_HOMES[name]}"), name)
     if name in ("collectors", "data", "envs", "modules", "objectives", "search"):
         return importlib.import_module(f"canter.{name}")
     raise AttributeError(f"module 'canter' has no attribute {name!r}")

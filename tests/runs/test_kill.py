@@ -23,7 +23,10 @@ RUNS = {
     "td3": ("gym:Pendulum-v1", OFF_POLICY),
     "sac": ("Pendulum-v1", OFF_POLICY),
     "redq": ("Pendulum-v1", OFF_POLICY | {"updates_per_frame": 1}),
-    "alphazero": ("connect_four", {"frames": 6000, "num_envs": 16, "hidden": 16, "simulations": 8, "checkpoint_every": 500}),
+    "alphazero": (
+        "connect_four",
+        {"frames": 6000, "num_envs": 16, "hidden": 16, "simulations": 8, "checkpoint_every": 500},
+    ),
     "cql": ("minari:tests/pendulum-v0", OFFLINE),
     "iql": ("minari:tests/pendulum-v0", OFFLINE),
 }

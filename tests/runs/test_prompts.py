@@ -136,6 +136,16 @@ def test_resuming_notices_changed_prompts_and_a_changed_start_model(brief, start
         canter.resume(run, frames=48, progress=False)
 
 
+def test_a_reward_may_be_a_callable_that_is_passed_again(brief):
+    agent = brief(reward=lambda prompt, completion: 3, frames=16)
+    assert canter.evaluate(agent)["return"] == 3
+    for verb in (canter.resume, canter.evaluate):
+        with pytest.raises(UsageError, match="Pass that again, as reward="):
+            verb(agent.run)
+    resumed = canter.resume(agent.run, frames=32, reward=lambda prompt, completion: 3, progress=False)
+    assert (resumed.summary["frames"], resumed.summary["return"]) == (32, 3)
+
+
 def test_a_damaged_model_is_noticed_and_written_again(brief):
     run = brief(frames=16, kl_coef=0).run
     whole = weights(run)

@@ -65,18 +65,10 @@ def run_play(**options: Any) -> None:
 
 
 def run_check(env: str, env_args: list[str]) -> None:
-    from canter.algorithms.registry import fitting_algorithms
-    from canter.envs import check_env_specs
-    from canter.runs.sources import env_source
+    from canter.runs.checking import check
 
-    source = env_source(env, options_of(Settings)["env_args"].read(env_args))
-    with source.make_batch(1) as batch:
-        check_env_specs(batch)
-    print(f"{env} keeps to its spaces.")
-    print(f"  observes {source.interface.observation_space}\n  takes    {source.interface.action_space}")
-    print(
-        f"Next: canter train {fitting_algorithms(source.interface.actions.kind, source.offline)[0]} {shlex.quote(env)}"
-    )
+    algorithm, lines = check(env, options_of(Settings)["env_args"].read(env_args))
+    print(*lines, f"Next: canter train {algorithm} {shlex.quote(env)}", sep="\n")
 
 
 def run_list(algorithm: str | None) -> None:
@@ -119,6 +111,10 @@ def _shown(value: Any) -> str:
 
 
 def _print_trained(trained: Any, as_json: bool) -> None:
+    from canter.core.ranks import joined_ranks
+
+    if joined_ranks().rank:
+        return
     agents = trained if isinstance(trained, list) else [trained]
     text = sys.stderr if as_json else sys.stdout
     unit = ALGORITHMS[agents[0].config.algorithm].unit

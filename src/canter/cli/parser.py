@@ -73,7 +73,7 @@ def _add_commands(subparsers: Any) -> None:
     resume = command("resume", "go on from a run's last checkpoint")
     resume.add_argument("run", metavar="RUN", help=_RUN_HELP)
     resume.add_argument(
-        "--frames", "--updates", metavar="TOTAL", help="a new total of frames; offline, of updates"
+        "--frames", "--updates", metavar="TOTAL", help="a new total of frames, or of what else the run counts"
     )
     resume.add_argument("--minutes", metavar="TOTAL", help="a new total for a run by the clock")
     add_json(resume)
@@ -82,7 +82,12 @@ def _add_commands(subparsers: Any) -> None:
     evaluate.add_argument("run", metavar="RUN", help=_RUN_HELP)
     evaluate.add_argument("--episodes", type=int, default=100, metavar="N", help="default 100")
     evaluate.add_argument("--seed", type=int, default=0, metavar="N", help="default 0")
-    evaluate.add_argument("--env", metavar="ENV", help="another env with the same spaces")
+    evaluate.add_argument(
+        "--env", metavar="ENV", help="another env with the same spaces; for grpo, other prompts"
+    )
+    evaluate.add_argument(
+        "--env-args", nargs="+", metavar="KEY=VALUE", help="arguments for the env, over the run's"
+    )
     evaluate.add_argument("--video", metavar="FILE", help="film the first episode, as .mp4 or .gif")
     evaluate.add_argument("--record", metavar="ID", help="write the episodes as a new Minari dataset")
     add_best(evaluate)

@@ -13,6 +13,7 @@ from canter.core.errors import UsageError
 from canter.core.specs import Bounded, Categorical, Composite, MultiCategorical, OneHot
 from canter.envs import EnvBase, GymWrapper
 from canter.envs.adapters.spaces import SpaceCodec, is_rgb
+from canter.runs.imports import is_game, is_team_env, wrong_family
 
 _MASK = "action_mask"
 _BOOKKEEPING = ("step_count", "episode_reward", "is_init")
@@ -30,6 +31,10 @@ def adopt(made: Any, use_mask: bool, exact_rewards: bool = False) -> tuple[EnvBa
         observation_space, action_space = _spaces_of(made, "single_" * hasattr(made, "single_action_space"))
     elif isinstance(made, EnvBase):
         return made, _interface_of_specs(made, use_mask)
+    elif is_team_env(made):
+        raise wrong_family("This is a PettingZoo env of several agents", "mappo")
+    elif is_game(made):
+        raise wrong_family("This is a board game", "alphazero")
     else:
         raise UsageError(
             f"The env maker must return a Gymnasium env or a canter env, not {type(made).__name__}."

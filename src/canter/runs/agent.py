@@ -4,6 +4,8 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from canter.algorithms.common.options import options_of
+from canter.algorithms.common.settings import RunSettings
 from canter.algorithms.registry import algorithm_class
 from canter.core.errors import UsageError
 from canter.core.seeding import checked_seed
@@ -25,6 +27,7 @@ class Agent:
         policy: the torch module, on the CPU. In an env it goes from the observation to the deterministic action.
         run: the run's folder.
         config: its algorithm, env and settings.
+        game: of an AlphaZero agent alone, its `Game`.
         summary: after training, the figures that `canter train --json` prints.
     """
 
@@ -51,6 +54,10 @@ class Agent:
         """In a board game, the next move after `moves`, by a search of that many simulations."""
         raise self._cannot("play a board game")
 
+    def analyze(self, moves: Sequence[int], *, simulations: int = 200) -> Any:
+        """The whole `SearchResult` behind `move`, as a batch of one."""
+        raise self._cannot("play a board game")
+
     def generate(self, prompt: Any, *, max_new_tokens: int | None = None, deterministic: bool = True) -> Any:
         """A language model's completion of a text or of a list of messages; for a list of prompts, a list of them.
 
@@ -65,14 +72,15 @@ class Agent:
             f"This agent was trained by {self.config.algorithm}, so it cannot {what}.{self._remedy}"
         )
 
-    def _open_source(self, env: Env | None = None, reward: Any = None) -> Any:
+    def _open_source(self, env: Env | None = None, reward: Any = None, env_args: Any = None) -> Any:
         """What the agent trained on, or another env. The run's `env_args` apply to its own alone."""
-        if env is None and reward is None and self._source:
+        if env is None and reward is None and not env_args and self._source:
             return self._source
         name = self.config.env if env is None else env if isinstance(env, str) else PYTHON_CALLABLE
         own = name.removeprefix("gym:") == self.config.env.removeprefix("gym:")
         settings = with_reward(self.config, reward)
-        settings = settings if own else settings | {"env_args": {}}
+        arguments = options_of(RunSettings)["env_args"].read(env_args or {})
+        settings = settings | {"env_args": (settings["env_args"] if own else {}) | arguments}
         return family(self.config.algorithm).open_source(env or self.config.env, settings)
 
     def _evaluate(
@@ -113,6 +121,7 @@ def evaluate(
     episodes: int = 100,
     seed: int = 0,
     env: Env | None = None,
+    env_args: Mapping[str, Any] | None = None,
     best: bool = False,
     network: Any = None,
     reward: Any = None,
@@ -124,6 +133,7 @@ def evaluate(
     Args:
         run: an agent, or a run folder, which `best` and `network` are for as in `load`.
         env: another env with the same spaces; needed again if the run was given a callable.
+        env_args: arguments for the env, which go over those of the run.
         reward: for grpo, another reward; needed again if the run was given a callable.
         record: the id of a new Minari dataset to write these episodes to.
         video: an `.mp4` or `.gif` file to film the first of them into.
@@ -139,7 +149,9 @@ def evaluate(
         else load(run.run if isinstance(run, Agent) else run, best=best, network=network)
     )
     origin = run if isinstance(run, Agent) else agent
-    return agent._evaluate(lambda: origin._open_source(env, reward), episodes, seed, record, video_file)
+    return agent._evaluate(
+        lambda: origin._open_source(env, reward, env_args), episodes, seed, record, video_file
+    )
 
 
 def with_reward(config: RunConfig, reward: Any) -> dict[str, Any]:

@@ -150,7 +150,6 @@ class GameAgent(Agent):
         return int(self.analyze(moves, simulations=simulations).action[0])
 
     def analyze(self, moves: Sequence[int], *, simulations: int = 200) -> SearchResult:
-        """The whole result of the search after `moves`, as a batch of one."""
         states = replay(self.game, moves)
         if not self.game.view(states).legal.any():
             raise UsageError("The game is over after these moves, so there is no next one.")

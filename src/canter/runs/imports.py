@@ -15,6 +15,18 @@ from canter.core.errors import UsageError, suggest
 from canter.envs import EnvBase
 
 
+class WrongFamilyError(UsageError):
+    """ENV names something for another `algorithm` than those that act in one env."""
+
+    def __init__(self, message: str, algorithm: str = "") -> None:
+        super().__init__(message)
+        self.algorithm = algorithm
+
+
+def wrong_family(what: str, algorithm: str) -> WrongFamilyError:
+    return WrongFamilyError(f"{what}, which `canter train {algorithm}` learns.", algorithm)
+
+
 def is_import_path(name: str) -> bool:
     module, colon, attribute = name.partition(":")
     return bool(colon) and all(part.isidentifier() for part in (*module.split("."), *attribute.split(".")))
@@ -73,4 +85,13 @@ def came_from_users_env(error: Exception) -> bool:
         is_ours = frame.f_globals.get("__name__", "").startswith("canter.")
         called = None if is_ours else called or frame
     owner = called and called.f_locals.get("self")
-    return isinstance(owner, gymnasium.Env | gymnasium.vector.VectorEnv | EnvBase)
+    is_env = isinstance(owner, gymnasium.Env | gymnasium.vector.VectorEnv | EnvBase)
+    return is_env or is_team_env(owner) or is_game(owner)
+
+
+def is_team_env(thing: Any) -> bool:
+    return any(base.__module__.startswith("pettingzoo.") for base in type(thing).__mro__)
+
+
+def is_game(thing: Any) -> bool:
+    return any(base.__module__.startswith("canter.search.") for base in type(thing).__mro__)

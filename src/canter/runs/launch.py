@@ -13,7 +13,7 @@ from canter.core.errors import UsageError
 from canter.core.jit import load_compiler
 from canter.core.ranks import Ranks, joined_ranks
 from canter.fused.threads import limited_threads
-from canter.runs.agent import Agent, Env, users_network
+from canter.runs.agent import Agent, Env, users_network, with_reward
 from canter.runs.config import PYTHON_OBJECT, RunConfig, read_config_file
 from canter.runs.folder import RunFolder
 from canter.runs.planning import fit_to_this_machine, plan_run
@@ -60,6 +60,8 @@ def train(
         settings["network"] = network if isinstance(network, str) else PYTHON_OBJECT
     given = read_config_file(Path(config).expanduser(), algorithm) if config else {}
     given |= read_options(kind.Settings, settings, algorithm)
+    if callable(settings.get("reward")):  # Reading it made text of it.
+        given["reward"] = settings["reward"]
     seed_list = None if seeds is None else _checked_seeds(kind, seeds, settings)
     ranks = ranks_for(algorithm, given.get("ray"))
     if out is not None:
@@ -90,6 +92,7 @@ def resume(
     minutes: float | None = None,
     env: Env | None = None,
     network: Any = None,
+    reward: Any = None,
     callback: Callback | None = None,
     progress: bool = True,
 ) -> Any:
@@ -98,7 +101,7 @@ def resume(
     Args:
         frames: a new total. Schedules then stretch over it.
         minutes: a new total for a run by the clock.
-        env: the callable that `train` was given, if it was given one. Likewise `network`.
+        env: the callable that `train` was given, if it was given one. Likewise `network` and `reward`.
     """
     _check_callback(callback)
     folder, ranks = RunFolder(run), joined_ranks()
@@ -110,6 +113,7 @@ def resume(
                 minutes=minutes,
                 env=env,
                 network=network,
+                reward=reward,
                 callback=callback,
                 progress=progress,
             )
@@ -130,7 +134,7 @@ def resume(
         config, notes = ranks.led(fit_to_this_machine, lengthened)
         checkpoint = ranks.led(lambda: folder.load_checkpoint(set_aside=True))
         with private_streams():
-            source = family(config.algorithm).open_source(env or config.env, vars(config.settings))
+            source = family(config.algorithm).open_source(env or config.env, with_reward(config, reward))
         with _built(config, source, network, fresh=checkpoint is None) as built:
             reporter = _announce(config, folder, notes, progress, ranks)
             training = Training(built, source, folder, reporter, callback, ranks)
@@ -139,6 +143,10 @@ def resume(
                 del checkpoint  # It maps a file that the run will delete.
                 reporter.note(f"Going on from {reporter.unit} {built.frames:,}.")
             if lengthened != stored:
+                if minutes is not None and built.frames == built.total_frames:
+                    raise UsageError(
+                        "--minutes is the new total, and this run has already trained for longer."
+                    )
                 if built.frames > built.total_frames:
                     raise UsageError(f"--frames is the new total, and this run already has {built.frames:,}.")
                 training.position.reached_target = False

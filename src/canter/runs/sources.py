@@ -20,7 +20,7 @@ from canter.envs.native import TWINS
 from canter.runs.adoption import adopt
 from canter.runs.env_planning import plan_in_env
 from canter.runs.evaluation import episode_returns
-from canter.runs.imports import import_callable, is_import_path, users_code
+from canter.runs.imports import import_callable, is_import_path, users_code, wrong_family
 from canter.runs.source import PYTHON_CALLABLE, Source, summary
 
 _LEAST_BYTES_PER_ENV = 10_000  # Of one that is a Python object of its own.
@@ -170,6 +170,10 @@ def env_source(
     if env == PYTHON_CALLABLE:
         raise UsageError("This run was given its env as a Python callable. Pass that again, as env=.")
     prefix, _, rest = env.partition(":")
+    if prefix == "pettingzoo":
+        raise wrong_family(f"{env} has several agents", "mappo")
+    if prefix in ("openspiel", "tic_tac_toe", "connect_four"):
+        raise wrong_family(f"{env} is a board game", "alphazero")
     if prefix == "minari":
         from canter.runs.datasets import DatasetSource
 

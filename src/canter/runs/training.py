@@ -59,11 +59,8 @@ class Training:
         self.algorithm, self.position, self.ranks = algorithm, _Position(), ranks
         self._source, self._folder, self._reporter, self._callback = source, folder, reporter, callback
         self._settings = settings = algorithm.settings
-        total = algorithm.total_frames
-        self._log_every = settings.log_every or math.ceil(total / _ROWS_PER_RUN)
-        self._eval_every = settings.eval_every
-        if settings.stop_at is not None and not settings.eval_every:
-            self._eval_every = math.ceil(total / _EVALUATIONS_PER_RUN)
+        self._log_every = settings.log_every or math.ceil(algorithm.total_frames / _ROWS_PER_RUN)
+        self._evaluations = algorithm.evaluations or _EVALUATIONS_PER_RUN * (settings.stop_at is not None)
         self._board: Any = None
         self._next_save, self._saved_frames = math.inf, -1
 
@@ -73,23 +70,17 @@ class Training:
         with deferred_interrupts() as interrupted, self._reporter, self._tensorboard():
             position.rows = self.ranks.led(self._folder.keep_metrics, position.rows)
             self._save()
-            stop, now = position.reached_target, time.perf_counter()
-            while not (
-                stop or on_any_rank(interrupted.is_set()) or algorithm.frames >= algorithm.total_frames
-            ):
-                start, before = now, algorithm.frames
+            stop, now = position.reached_target or self._is_over(), time.perf_counter()
+            while not (stop or on_any_rank(interrupted.is_set())):
+                start, before, evaluated = now, algorithm.frames, self._evaluations_due()
                 if figures := algorithm.update(algorithm.next_batch()):
                     position.figures = self._finite(figures)
                 now = time.perf_counter()
                 position.seconds += now - start
 
-                evaluates = self._passed(self._eval_every, before)
-                if (
-                    evaluates
-                    or self._passed(self._log_every, before)
-                    or algorithm.frames >= algorithm.total_frames
-                ):
-                    stop = self._log(evaluates)
+                evaluates, stop = self._evaluations_due() > evaluated, self._is_over()
+                if evaluates or stop or self._passed(self._log_every, before):
+                    stop |= self._log(evaluates)
                     now = time.perf_counter()
                 if on_any_rank(now > self._next_save) or self._passed(
                     self._settings.checkpoint_every, before
@@ -123,6 +114,15 @@ class Training:
         self.position.best_score = self.ranks.led(self._folder.best_return)
         if streams:
             load_streams(streams)
+
+    def _is_over(self) -> bool:
+        return self.algorithm.frames >= self.algorithm.total_frames
+
+    def _evaluations_due(self) -> int:
+        """So far in the run."""
+        if self._settings.eval_every:
+            return self.algorithm.frames // self._settings.eval_every
+        return self._evaluations and self._evaluations * self.algorithm.frames // self.algorithm.total_frames
 
     def _passed(self, every: int | None, before: int) -> bool:
         return every is not None and self.algorithm.frames // every > before // every
@@ -190,7 +190,6 @@ class Training:
         algorithm = self.algorithm
         self._folder.save_checkpoint(checkpoint, algorithm.frames)
         self._folder.save_policy(algorithm.policy(), algorithm.frames)
-        algorithm.save_outputs(self._folder.path)
 
     def _draw(self) -> None:
         self._reporter.draw(
@@ -212,7 +211,7 @@ class Training:
         return DivergedError(
             f"Training diverged at {self._reporter.unit} {self.algorithm.frames:,}: {what}. "
             f"{self._folder.path} keeps its last good checkpoint. "
-            "Try a lower --lr or --max-grad-norm, and check the scale of the env's rewards."
+            "Try a lower --lr or --max-grad-norm, and check the scale of the rewards."
         )
 
     def _tensorboard(self) -> contextlib.AbstractContextManager[Any]:

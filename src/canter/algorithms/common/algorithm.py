@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
@@ -70,9 +69,6 @@ class Algorithm(ABC):
     def schedule(self, start: float, kind: str, frames: int) -> float:
         """The value of a "constant" or "linear" schedule at that many frames."""
         return start * max(1 - frames / self.total_frames, 0.0) if kind == "linear" else start
-
-    def save_outputs(self, folder: Path) -> None:  # noqa: B027
-        """Write whatever else belongs in the run's folder. It is called after each checkpoint."""
 
     def state_dict(self) -> dict[str, Any]:
         return {

@@ -1,0 +1,53 @@
+"""Tries out what ENV names, and says which algorithm fits it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from canter.algorithms.registry import fitting_algorithms
+from canter.envs import check_env_specs
+from canter.runs import games, teams
+from canter.runs.imports import WrongFamilyError, users_code
+from canter.runs.sources import env_source
+from canter.search.matches import play_out
+
+_RANDOM_GAMES = 20
+
+
+def check(env: str, env_args: Mapping[str, Any]) -> tuple[str, list[str]]:
+    """The algorithm to start with, and what was found. A fault raises."""
+    try:
+        source = env_source(env, env_args)
+    except WrongFamilyError as error:
+        checker = _check_game if error.algorithm == "alphazero" else _check_team
+        return error.algorithm, checker(env, {"env_args": env_args})
+    with source.make_batch(1) as batch:
+        check_env_specs(batch)
+    interface = source.interface
+    return fitting_algorithms(interface.actions.kind, source.offline)[0], [
+        f"{env} keeps to its spaces.",
+        f"  observes {interface.observation_space}",
+        f"  takes    {interface.action_space}",
+    ]
+
+
+def _check_team(env: str, settings: Mapping[str, Any]) -> list[str]:
+    source = teams.open_source(env, settings)
+    with source.make_batch(1) as batch:
+        check_env_specs(batch)
+    return [
+        f"{env} keeps to its spaces.",
+        *(f"  {group.name}: {', '.join(group.agents)}" for group in source.roster.groups),
+    ]
+
+
+def _check_game(env: str, settings: Mapping[str, Any]) -> list[str]:
+    game = games.open_source(env, settings).game
+    player = games.fixed_opponent(game, 0, np.random.default_rng(0))
+    with users_code(f"Playing {env}"):
+        returns = play_out(game, game.initial(_RANDOM_GAMES), np.zeros(_RANDOM_GAMES), player, player)
+    return [
+        f"{env} played {_RANDOM_GAMES} random games, with returns from {returns.min():g} to {returns.max():g}.",
+        f"  {game.num_players} player(s), {game.num_actions} actions, observed as {list(game.observation_shape)}",
+    ]
