@@ -1,3 +1,5 @@
+import copy
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -52,3 +54,17 @@ def test_many_steps_at_once_are_written_as_one_by_one(given_values):
         for time in range(2):
             singly.write(2 * pair + time, {key: array[:, time] for key, array in stretch.items()})
     np.testing.assert_equal(in_pairs.finish(steps), singly.finish(steps))
+
+
+def test_large_arrays_are_reused_only_once_every_view_is_dropped():
+    env = ArrayCounter((3,) * 2**16)
+
+    def observations():
+        return env.rollout(4, break_when_any_done=False)["observation"]
+
+    kept = observations()[5:7].zero_()
+    addresses = [(latest := observations()).data_ptr() for _ in range(6)]
+    assert latest[0, :, 0].tolist() == [1, 2, 3, 1]
+    assert len(set(addresses)) == 2
+    assert not kept.any()
+    assert copy.deepcopy(env).rollout(2).batch_size == (2**16, 2)

@@ -22,9 +22,10 @@ class ArrayEnv(EnvBase):
     call. Draw from `self.rng` and keep state in array attributes: seeding and `state_dict` then just work.
 
     Args:
+        num_envs: the number of copies, and the batch size. It is kept as `self.num_envs`.
         observation_spec: that of one env; a Composite for several keys.
         action_spec: that of one env; a Composite for several keys.
-        max_steps: truncate episodes after this many steps.
+        max_steps: truncate episodes after this many steps. It is kept as `self.max_steps`.
     """
 
     def __init__(
@@ -42,11 +43,11 @@ class ArrayEnv(EnvBase):
         self.action_spec = action_spec.expand(num_envs, *action_spec.shape)
         self._observation_layout = _layout(self.full_observation_spec)
         self._action_layout = _layout(self.full_action_spec)
-        self._one_action = None if isinstance(action_spec, Composite) else "action"
+        self._one_action = not isinstance(action_spec, Composite)
         self._truncated, self._done = np.zeros((2, num_envs, 1), bool)
         self._base_attributes |= set(vars(self))
         self.num_envs, self.max_steps = num_envs, max_steps
-        self.rng = np.random.default_rng(self.action_generator().integers(2**62))
+        self.rng = np.random.default_rng(self._action_generator().integers(2**62))
         self._elapsed = np.zeros(num_envs, np.int64)
 
     def reset_arrays(self, mask: np.ndarray) -> Array | Mapping[Any, Array]:

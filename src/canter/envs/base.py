@@ -4,31 +4,37 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
-import torch
 from tensordict import TensorDict, TensorDictBase
 
 from canter.core import arrays, snapshot
 from canter.core.errors import UsageError
 from canter.core.policy import RandomActions, as_flat_policy
-from canter.core.record import FLAGS, FlatPolicy, Key, Record, flatten, next_key, unflatten_rows, wrap
+from canter.core.record import FLAGS, FlatPolicy, Key, Record
 from canter.core.seeding import checked_seed, derive_seed
 from canter.core.specs import TensorSpec
 from canter.core.specs.base import Device, Shape, generator_from_torch
 from canter.envs import outputs
+from canter.envs.packing import Packing
+from canter.envs.recycling import Recycler
 from canter.envs.rollout import run_steps
-from canter.envs.specified import Specified
 
 if TYPE_CHECKING:
     from canter.envs.transforms.env import TransformedEnv
 
 
-class EnvBase(Specified):
+class EnvBase(Packing):
     """An env, or a batch of them.
 
     To write one on TensorDicts, set the specs and override `_reset`, `_step` and `_set_seed`. To write a
-    fast one on arrays, subclass `ArrayEnv`. The library's own envs override `reset_rows` and `step_rows`,
-    which are all that the rollout loop calls.
+    fast one on arrays, subclass `ArrayEnv`. The specs are `observation_spec`, `action_spec`, `reward_spec`,
+    `done_spec` and `state_spec`, and each one's shape starts with the batch size.
+
+    Args:
+        device: where steps are handed out; None leaves tensors where they are.
+        batch_size: the shape of the batch of envs; by default there is one env and no batch dimension.
     """
+
+    _in_place_key: Key | None = None  # An observation that `_step_into` can write where it will be stored.
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -41,12 +47,10 @@ class EnvBase(Specified):
 
     def __init__(self, *, device: Device = None, batch_size: Shape | None = None) -> None:
         super().__init__(device=device, batch_size=batch_size)
-        # Where the arrays of flat records live; None means NumPy. A CPU simulator keeps None whatever its
-        # `device`, so that data moves once, when it is handed out.
-        self.array_device = None if self.device is None or self.device.type == "cpu" else self.device
         self.action_masks: dict[Key, Key] = {}  # For each masked action, the key of its mask.
         self._action_rng: np.random.Generator | None = None
         self._collector_token: object = None  # Whose episodes are running, if a collector's.
+        self._recycler = Recycler()
         self._base_attributes = {*vars(self), "_base_attributes"}
 
     def _reset(self, tensordict: TensorDictBase | None, **kwargs: Any) -> TensorDictBase:
@@ -60,17 +64,23 @@ class EnvBase(Specified):
     def _set_seed(self, seed: int) -> object:
         raise NotImplementedError(f"{type(self).__name__} must define _set_seed(seed).")
 
+    # The library's own envs override `reset_rows` and `step_rows`, on which all the rest is built.
+
     def reset_rows(self, mask: np.ndarray, given: Record, **options: Any) -> Record:
         """Restart the rows where `mask` holds, and return observations and flags for all rows.
 
         Callers keep only the masked rows. `given` holds what the user passed to `reset`. The caller owns the
         returned dict but must not write to its arrays, which the env may refill in later calls.
         """
-        return outputs.read_reset(self, self._reset(self.reset_request(mask, given), **options))
+        return outputs.read_reset(self, self._reset(self._reset_request(mask, given), **options))
 
     def step_rows(self, record: Record) -> Record:
         """Step every row, and return what belongs under `next`. Ownership is as in `reset_rows`."""
         return outputs.read_step(self, self._step(self.pack(record)))
+
+    def _step_into(self, record: Record, place: np.ndarray) -> Record:
+        """`step_rows`, which may fill `place` with `_in_place_key` and return it, to spare a copy."""
+        return self.step_rows(record)
 
     def restart_ended(self, state: Record) -> None:
         """Reset the rows of `state` that are done, in place."""
@@ -104,65 +114,13 @@ class EnvBase(Specified):
             for key, spec in specs.items()
         }
         on_device = {key: spec.to(self.array_device or "cpu") for key, spec in batched.items()}
-        return RandomActions(on_device, self.batch_size, self.action_generator(), self.action_masks)
+        return RandomActions(on_device, self.batch_size, self._action_generator(), self.action_masks)
 
-    def action_generator(self) -> np.random.Generator:
+    def _action_generator(self) -> np.random.Generator:
         """The stream of random actions: the env's own once it is seeded, and until then one from torch's."""
         return self._action_rng or generator_from_torch()
 
-    def pack(self, record: Record) -> TensorDict:
-        """A TensorDict with a copy of one step."""
-        return self._wrap(arrays.copy_record(record), ())
-
-    def pack_steps(self, record: Record) -> TensorDict:
-        """A TensorDict on the memory of `[rows, time, ...]` arrays."""
-        return self._wrap(record, (record["done"].shape[1],))
-
-    def _wrap(self, record: Record, time: tuple[int, ...]) -> TensorDict:
-        names = [*self.observation_spec.names, *["time"] * len(time)]
-        unflattened = unflatten_rows(record, self.batch_size)
-        data = wrap(unflattened, (*self.batch_size, *time), self.device)
-        for key, shape in self._group_shapes:
-            for stored in (key, next_key(key)):
-                if (group := data.get(stored, None)) is not None:
-                    group.batch_size = (*self.batch_size, *time, *shape)
-        if any(names):
-            data.names = names
-        return data
-
-    def _specs_changed(self) -> None:
-        super()._specs_changed()
-        # Nested groups with batch dimensions of their own, such as one for the agents.
-        self._group_shapes = [
-            (key, spec.shape[len(self.batch_size) :])
-            for group in self._specs.values()
-            for key, spec in group.items(include_nested=True)
-            if not isinstance(spec, TensorSpec) and spec.ndim > len(self.batch_size)
-        ]
-
-    def unpack(self, data: TensorDictBase) -> Record:
-        """The flat record on the memory of `data`, which has the env's batch size."""
-        if data.batch_size != self.batch_size:
-            if data.ndim > len(self.batch_size):
-                raise UsageError(
-                    f"This env takes data of batch size {list(self.batch_size)}, not {list(data.batch_size)}. "
-                    "Make the env with the batch size that you need."
-                )
-            try:
-                data = TensorDict(dict(data.items(True, True)), batch_size=self.batch_size)
-            except RuntimeError as error:
-                raise UsageError(
-                    f"This env takes data of batch size {list(self.batch_size)}: {error}"
-                ) from error
-        record = flatten(data, len(self.batch_size))
-        for key, array in record.items():
-            if isinstance(array, torch.Tensor) and not array.is_cpu and self.array_device is None:
-                record[key] = arrays.to_host(array)
-            elif self.array_device is not None:
-                record[key] = torch.as_tensor(array, device=self.array_device)
-        return record
-
-    def reset_request(self, mask: np.ndarray, given: Record) -> TensorDictBase | None:
+    def _reset_request(self, mask: np.ndarray, given: Record) -> TensorDictBase | None:
         """What a user's `_reset` is called with."""
         request = given if mask.all() else {**given, "_reset": mask[:, None]}
         return self.pack(request) if request else None
@@ -202,6 +160,7 @@ class EnvBase(Specified):
         return actions if tensordict is None else tensordict.update(actions)
 
     def rand_step(self, tensordict: TensorDictBase | None = None) -> TensorDictBase:
+        """Take one step with a random action."""
         return self.step(self.rand_action(tensordict))
 
     def step_and_maybe_reset(self, tensordict: TensorDictBase) -> tuple[TensorDictBase, TensorDictBase]:
@@ -227,10 +186,12 @@ class EnvBase(Specified):
         """Up to `max_steps` steps, with time as the last batch dimension and without gradients.
 
         Args:
-            policy: None acts at random.
+            max_steps: the most steps to take.
+            policy: a callable on a TensorDict, or a module from observation to action; None acts at random.
             callback: called between steps with the env and the start of the following step.
             auto_reset: reset first; otherwise go on from `tensordict`.
             break_when_any_done: stop when any row ends; otherwise reset the rows that end.
+            tensordict: what the first reset is given, or the step to go on from.
         """
         from canter.envs.transforms.recurrent import with_policy_state
 
@@ -249,11 +210,11 @@ class EnvBase(Specified):
         if isinstance(flat_policy, RandomActions) and not (
             env.action_masks or callback or break_when_any_done
         ):
-            return env.pack_steps(env._run_blind(flat_policy, state, max_steps))
+            return env._pack_steps(env._run_blind(flat_policy, state, max_steps))
         steps = run_steps(
             env, flat_policy, state, max_steps, stop_when_done=break_when_any_done, callback=between
         )
-        return env.pack_steps(steps)
+        return env._pack_steps(steps)
 
     def _run_blind(self, policy: FlatPolicy, state: Record, steps: int) -> Record:
         """`run_steps` for a policy that looks at nothing, so that its actions can be drawn in advance."""
@@ -264,13 +225,14 @@ class EnvBase(Specified):
         seed = checked_seed(seed)
         self.hand_to(None)
         self._action_rng = np.random.default_rng(derive_seed(seed, "actions"))
-        return self.seed_simulator(seed, static_seed)
+        return self._seed_simulator(seed, static_seed)
 
-    def seed_simulator(self, seed: int, static_seed: bool) -> int:
+    def _seed_simulator(self, seed: int, static_seed: bool) -> int:
         self._set_seed(seed)
         return seed if static_seed else derive_seed(seed, "next env")
 
     def append_transform(self, transform: Callable[..., Any]) -> "TransformedEnv":
+        """This env seen through `transform`, a `Transform` or a function on TensorDicts."""
         from canter.envs.transforms.env import TransformedEnv
 
         return TransformedEnv(self, transform)

@@ -8,10 +8,8 @@ import numpy as np
 from canter.core import arrays
 from canter.core.errors import EnvOutputError, UsageError
 from canter.core.record import Record
-from canter.core.specs import stack_specs
 from canter.core.specs.base import Device
 from canter.envs.base import EnvBase
-from canter.envs.specified import SPEC_KINDS
 
 MakeEnv: TypeAlias = Callable[..., EnvBase]
 
@@ -59,7 +57,14 @@ def env_creators(
 
 
 class SerialEnv(EnvBase):
-    """`num_workers` envs in this process, stepped in turn as one batch."""
+    """Several envs in this process, stepped in turn as one batch.
+
+    Args:
+        num_workers: the number of envs, which becomes the first batch dimension.
+        create_env_fn: a function that makes one env, or a list with one for each. Their specs must stack.
+        create_env_kwargs: the function's keyword arguments, or a list with one set for each env.
+        device: where steps are handed out; by default the first env's device.
+    """
 
     def __init__(
         self,
@@ -76,15 +81,15 @@ class SerialEnv(EnvBase):
             raise UsageError("The env maker returned the same env twice. Make a new one on each call.")
         super().__init__(device=device or first.device, batch_size=(num_workers, *first.batch_size))
         self.array_device, self.action_masks = first.array_device, first.action_masks
-        for kind in SPEC_KINDS:
-            specs = [env._specs[kind] for env in self._envs]
-            setattr(self, f"full_{kind}_spec", stack_specs(specs, f"the {kind} spec"))
+        self._stack_specs([env._specs for env in self._envs])
         size = first.num_rows
         self._rows = [slice(start, start + size) for start in range(0, self.num_rows, size)]
         self._latest: list[Record] = [{} for _ in self._envs]
         # Some kinds of env can step together without building a record for each.
-        join = getattr(type(first), "join", None)
+        join = getattr(type(first), "_join", None)
         self._joined: EnvBase | None = join and join(self._envs)
+        if self._joined and type(self).step_rows is SerialEnv.step_rows:
+            self._in_place_key = self._joined._in_place_key
 
     def reset_rows(self, mask: np.ndarray, given: Record, **options: Any) -> Record:
         if self._joined:
@@ -104,6 +109,10 @@ class SerialEnv(EnvBase):
         ]
         return self._gather(self._latest, self._latest[0])
 
+    def _step_into(self, record: Record, place: np.ndarray) -> Record:
+        assert self._joined
+        return self._joined._step_into(record, place)
+
     def _gather(self, records: list[Record], example: Record) -> Record:
         gathered = {}
         for key in example:
@@ -116,7 +125,7 @@ class SerialEnv(EnvBase):
                 ) from error
         return gathered
 
-    def seed_simulator(self, seed: int, static_seed: bool) -> int:
+    def _seed_simulator(self, seed: int, static_seed: bool) -> int:
         for env in self._envs:
             seed = env.set_seed(seed, static_seed)
         return seed

@@ -31,9 +31,17 @@ def check_env_specs(
     tensordict: TensorDictBase | None = None,
     steps: int = 100,
 ) -> None:
-    """Take `steps` random steps, resetting rows that end, and raise a `SpecError` at the first fault.
+    """Take `steps` random steps, resetting rows that end, and raise an `AssertionError` at the first fault.
 
-    The message names the key, the index, the value and the spec. `tensordict` is passed to the first reset.
+    A fault is a missing or undeclared key, a wrong shape or dtype, a value that is out of range or not finite,
+    or flags that disagree. The message names the key, the index, the value and the spec.
+
+    Args:
+        env: the env to run.
+        check_dtype: whether a dtype other than the spec's is a fault.
+        seed: if given, the env is seeded with it first.
+        tensordict: what the first reset is given.
+        steps: how many steps to take.
     """
     if not isinstance(env, EnvBase):
         raise TypeError(f"Expected a canter env, not {type(env).__name__}: wrap it in GymWrapper.")
@@ -81,7 +89,7 @@ class _Checker:
 
     def _check(self, record: Record, specs: dict[Key, TensorSpec], known: set[Key]) -> None:
         for inner in self._gym_envs if self._check_dtype else ():
-            inner.check_casts()
+            inner._check_casts()
         state_specs = self._env.state_spec.leaves()
         for key, spec in (specs | {key: spec for key, spec in state_specs.items() if key in record}).items():
             if key not in record:

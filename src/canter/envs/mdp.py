@@ -28,8 +28,15 @@ def step_mdp(
     """What `tensordict["next"]` holds, as the start of the following step. Tensors are shared, groups are not.
 
     Args:
+        tensordict: a step, as `env.step` returns it.
         next_tensordict: if given, it is updated with the result and returned.
         keep_other: also keep the entries that have no counterpart under `next`.
+        exclude_reward: leave out `reward_keys`.
+        exclude_done: leave out `done_keys`.
+        exclude_action: leave out `action_keys`.
+        reward_keys: one key or a list, nested or not.
+        done_keys: one key or a list, nested or not.
+        action_keys: one key or a list, nested or not.
     """
     try:
         following = tensordict["next"]

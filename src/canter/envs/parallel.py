@@ -6,20 +6,19 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 
 from canter.core import arrays, process_streams
 from canter.core.errors import EnvOutputError, UsageError
 from canter.core.pool import DEFAULT_TIMEOUT, WorkerPool
 from canter.core.record import FLAGS, FlatPolicy, Record
 from canter.core.shared import Layout, SharedRecord, byte_count, copy_into, free_bytes, layout_of
-from canter.core.specs import stack_specs
 from canter.core.specs.base import Device
 from canter.envs.base import EnvBase
 from canter.envs.batched import MakeEnv, env_creators
 from canter.envs.parallel_worker import (
     KINDS,
     MASK,
-    OVER_TIME,
     RESET_IN,
     RESET_OUT,
     SLOTS,
@@ -28,12 +27,12 @@ from canter.envs.parallel_worker import (
     STRETCH_IN,
     STRETCH_OUT,
     Share,
+    over_time,
     request,
     take_over_time,
 )
 from canter.envs.parallel_worker import on_host as on_host
 from canter.envs.rollout import Columns
-from canter.envs.specified import SPEC_KINDS
 
 # A stretch is the steps that workers take without a round trip between them.
 _STRETCH_BYTES = 2**22
@@ -41,9 +40,15 @@ _SHORTEST_STRETCH, _LONGEST_STRETCH = 4, 256
 
 
 class ParallelEnv(EnvBase):
-    """`num_workers` envs that step as one batch, with the results of a `SerialEnv`.
+    """Several envs that step as one batch in worker processes, with the results of a `SerialEnv`.
+
+    Workers import your script, so make it under `if __name__ == "__main__":`. A worker that fails stops them all.
 
     Args:
+        num_workers: the number of envs, which becomes the first batch dimension.
+        create_env_fn: a function that makes one env, or a list with one for each. Their specs must stack.
+        create_env_kwargs: the function's keyword arguments, or a list with one set for each env.
+        device: where steps are handed out; by default the first env's device.
         num_processes: spread the envs over this many processes; by default each has its own.
         timeout: raise if a process takes more than this many seconds over one step; None waits for ever.
     """
@@ -62,7 +67,7 @@ class ParallelEnv(EnvBase):
         count = num_workers if num_processes is None else num_processes
         if not 1 <= count <= num_workers:
             raise UsageError(f"{num_workers} envs need 1 to {num_workers} processes: got {count}.")
-        self.num_workers, self.num_processes = num_workers, count
+        self.num_workers, self._num_processes = num_workers, count
         shares = list(itertools.pairwise(-(-num_workers * index // count) for index in range(count + 1)))
         self._pool = WorkerPool(
             [
@@ -76,9 +81,7 @@ class ParallelEnv(EnvBase):
             first = envs[0]
             super().__init__(device=device or first["device"], batch_size=(num_workers, *first["batch_size"]))
             self.array_device, self.action_masks = None, first["action_masks"]
-            for kind in SPEC_KINDS:
-                specs = [env["specs"][kind] for env in envs]
-                setattr(self, f"full_{kind}_spec", stack_specs(specs, f"the {kind} spec"))
+            self._stack_specs([env["specs"] for env in envs])
         except BaseException:
             self._pool.close()
             raise
@@ -101,6 +104,7 @@ class ParallelEnv(EnvBase):
     def step_rows(self, record: Record) -> Record:
         return self._ask_all(request(STEP_IN, self._post(STEP_IN, record)), STEP_OUT)
 
+    @torch.no_grad()
     def _run_blind(self, policy: FlatPolicy, state: Record, steps: int) -> Record:
         """Workers get the actions of a whole stretch at once, and reset their own rows on the way."""
         actions = self.unpack(self.full_action_spec.zero())
@@ -108,12 +112,12 @@ class ParallelEnv(EnvBase):
         capacity = min(_STRETCH_BYTES // step_bytes, _LONGEST_STRETCH)
         if min(steps, capacity) < _SHORTEST_STRETCH or free_bytes() < 4 * _STRETCH_BYTES:
             return super()._run_blind(policy, state, steps)
-        columns, ended = Columns(steps), state["done"].copy()
+        columns, ended = Columns(steps, self._recycler), state["done"].copy()
         for start in range(0, steps, capacity):
             count, plan = min(capacity, steps - start), Columns(capacity)
             for time in range(count):
                 plan.write(time, policy({}))
-            posted = {(OVER_TIME, key): array for key, array in plan.padded(count).items()}
+            posted = {over_time(key): array for key, array in plan.padded(count).items()}
             slot = self._post(STRETCH_IN, {**state, **posted})
             state = self._ask_all(request(STRETCH_IN, slot, count), STRETCH_OUT)
             columns.write_many(start, start + count, take_over_time(state))
@@ -173,7 +177,7 @@ class ParallelEnv(EnvBase):
         self._made[kind] += 1
         return slot
 
-    def seed_simulator(self, seed: int, static_seed: bool) -> int:
+    def _seed_simulator(self, seed: int, static_seed: bool) -> int:
         for index in self._everyone:
             seed = self._pool.call(index, "set_seed", seed, static_seed)
         return seed
@@ -184,11 +188,11 @@ class ParallelEnv(EnvBase):
     def _load_state(self, state: Mapping[str, Any]) -> bool:
         if (state.get("num_workers"), len(state.get("processes", ()))) != (
             self.num_workers,
-            self.num_processes,
+            self._num_processes,
         ):
             raise UsageError(
                 f"The state is not that of a ParallelEnv of {self.num_workers} envs in "
-                f"{self.num_processes} processes. Load it into an env like the one that was saved."
+                f"{self._num_processes} processes. Load it into an env like the one that was saved."
             )
         for index, saved in enumerate(state["processes"]):
             self._pool.send(index, "load", saved)

@@ -18,8 +18,6 @@ KINDS = STEP_IN, STEP_OUT, RESET_IN, RESET_OUT, STRETCH_IN, STRETCH_OUT = range(
 SLOTS = 4
 
 MASK = "_reset"
-# Beside a step, the record of a stretch has `[rows, time, ...]` arrays under `(OVER_TIME, key)`.
-OVER_TIME: Any = None
 
 
 def request(kind: int, slot: int, steps: int = 1) -> int:
@@ -27,9 +25,14 @@ def request(kind: int, slot: int, steps: int = 1) -> int:
     return (steps * len(KINDS) + kind) * SLOTS + slot
 
 
+def over_time(key: Key) -> Any:
+    """Where the record of a stretch has a `[rows, time, ...]` array, apart from the keys of its single step."""
+    return None, key
+
+
 def take_over_time(record: Record) -> Record:
     """Remove a stretch's arrays over time from `record`, and return them under their own keys."""
-    return {key[1]: record.pop(key) for key in list(record) if key[0] is OVER_TIME}
+    return {key[1]: record.pop(key) for key in list(record) if key[0] is None}
 
 
 def on_host(record: Record) -> Record:
@@ -86,10 +89,10 @@ class Share:
         block = next(reversed(self._blocks[STRETCH_OUT]), {})
 
         def allocate(key: Key, shape: Sequence[int], example: Array) -> Array:
-            whole, array = (shape[0], capacity, *shape[2:]), block.get((OVER_TIME, key))
+            whole, array = (shape[0], capacity, *shape[2:]), block.get(over_time(key))
             if not (isinstance(array, np.ndarray) and array.shape == whole and array.dtype == example.dtype):
                 array = new_array(key, whole, example)
-            written[OVER_TIME, key] = array  # NumPy skips the copy of an array onto itself.
+            written[over_time(key)] = array  # NumPy skips the copy of an array onto itself.
             return array[:, :steps]
 
         run_steps(self._env, lambda _: next(actions), state, steps, callback=heartbeat, allocate=allocate)

@@ -44,8 +44,11 @@ def run_steps(
     with the same `state` goes on where this one stopped.
     """
     capacity = min(steps, _FIRST_CAPACITY) if stop_when_done else steps
+    allocate = allocate or env._recycler
     before, after = Columns(capacity, allocate, as_key), Columns(capacity, allocate, next_key)
     step_rows, reward_keys, any_true = env.step_rows, env.reward_keys, arrays.any_true
+    # Not for the first step, which makes the arrays, nor the last: `state` must be no view of the result.
+    in_place_key = None if stop_when_done else env._in_place_key
     for time in range(steps):
         if any_true(state["done"]):
             if stop_when_done and time:
@@ -60,7 +63,10 @@ def run_steps(
         acted = policy(state)
         state.update(acted)
         before.write(time, state)  # Before the step, which may refill these arrays.
-        outcome = step_rows(state)
+        if in_place_key and 0 < time < steps - 1:
+            outcome = env._step_into(state, after.place(in_place_key, time))
+        else:
+            outcome = step_rows(state)
         after.write(time, outcome)
         for key in acted:
             if key[0] == "next":  # The policy's own state for the following step.
@@ -72,7 +78,7 @@ def run_steps(
 
 
 def new_array(key: Key, shape: Sequence[int], example: Array) -> Array:
-    """The default `Allocate`."""
+    """The plainest `Allocate`."""
     return np.empty(shape, example.dtype) if isinstance(example, np.ndarray) else example.new_empty(shape)
 
 
@@ -101,6 +107,10 @@ class Columns:
         if len(record) != len(columns):
             for key in columns.keys() - record.keys():
                 self._flushed(key, time)[time] = 0
+
+    def place(self, key: Key, time: int) -> Array:
+        """Where `write` will put that step. NumPy skips the copy of an array onto itself."""
+        return self._columns[key][0][time]
 
     def write_many(self, start: int, stop: int, record: Record) -> None:
         """Write the first `stop - start` steps of `[rows, time, ...]` arrays."""

@@ -1,11 +1,12 @@
 """The specs of an env, under the names by which users set and read them."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
 from canter.core.record import FLAGS, Key, key_parts, sibling_key
-from canter.core.specs import Categorical, Composite, TensorSpec, Unbounded
+from canter.core.specs import Categorical, Composite, TensorSpec, Unbounded, stack_specs
 from canter.core.specs.base import Device, Shape, as_shape
 
 SPEC_KINDS = ("observation", "action", "reward", "done", "state")
@@ -82,9 +83,15 @@ class Specified:
         self._action_keys: list[Key] = self.full_action_spec.keys(True, True)
         self._reward_keys: list[Key] = self.full_reward_spec.keys(True, True)
 
-    def copy_specs(self, other: "Specified") -> None:
+    def _copy_specs(self, other: "Specified") -> None:
         for kind in SPEC_KINDS:
             setattr(self, f"full_{kind}_spec", other._specs[kind])
+
+    def _stack_specs(self, members: Sequence[Mapping[str, Composite]]) -> None:
+        """Take on the specs of a batch, given the `_specs` of each of its envs."""
+        for kind in SPEC_KINDS:
+            stacked = stack_specs([specs[kind] for specs in members], f"the {kind} spec")
+            setattr(self, f"full_{kind}_spec", stacked)
 
     @property
     def num_rows(self) -> int:
@@ -93,26 +100,32 @@ class Specified:
 
     @property
     def observation_keys(self) -> list[Key]:
+        """The keys of `observation_spec`, nested ones as tuples."""
         return self.observation_spec.keys(True, True)
 
     @property
     def action_keys(self) -> list[Key]:
+        """The keys that a policy must write."""
         return self._action_keys
 
     @property
     def reward_keys(self) -> list[Key]:
+        """The keys of the rewards, which a step holds under `next`."""
         return self._reward_keys
 
     @property
     def done_keys(self) -> list[Key]:
+        """The keys of all `done`, `terminated` and `truncated` flags."""
         return self.done_spec.keys(True, True)
 
     @property
     def action_key(self) -> Key:
+        """The only action key; a `KeyError` if there are several."""
         return _only(self.action_keys, "action")
 
     @property
     def reward_key(self) -> Key:
+        """The only reward key; a `KeyError` if there are several."""
         return _only(self.reward_keys, "reward")
 
 

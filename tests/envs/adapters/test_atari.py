@@ -4,8 +4,9 @@ import pytest
 import torch
 import torchrl.envs
 
+from canter.collectors import Collector
 from canter.core.errors import UsageError
-from canter.envs import GymEnv, GymWrapper, StepCounter, TransformedEnv, check_env_specs
+from canter.envs import GymEnv, GymWrapper, SerialEnv, StepCounter, TransformedEnv, check_env_specs
 from canter.envs.adapters.atari import make_atari
 from tests.envs.adapters.helpers import assert_equals_torchrl, assert_resumes_exactly, replaying
 from tests.toy_envs import assert_same
@@ -121,3 +122,26 @@ def test_mistakes_are_named():
         make_atari("ALE/Pong-v5", 2, training=True, batch_size=1)
     with pytest.raises(TypeError, match="colour"):
         make_atari("ALE/Pong-v5", 1, training=True, colour=True)
+
+
+@pytest.mark.parametrize("rows", [1, 2])
+def test_screens_drawn_in_place_equal_copied_ones_and_are_the_users_to_change(rows):
+    def batches(wrapper):
+        def make():
+            return GymWrapper(
+                wrapper(gymnasium.make("ALE/Pong-v5", disable_env_checker=True, max_episode_steps=30))
+            )
+
+        env = make() if rows == 1 else SerialEnv(rows, make)
+        collector = Collector(env, None, frames_per_batch=24 * rows, total_frames=48 * rows)
+        collector.set_seed(0)
+        kept = []
+        for batch in collector:
+            kept.append(batch.clone())
+            batch.zero_()
+        assert env.load_state_dict(env.state_dict())
+        return env._in_place_key, torch.cat(kept, -1)
+
+    (key, in_place), (no_key, copied) = batches(lambda env: env), batches(gymnasium.Wrapper)
+    assert (key, no_key) == ("pixels", None)
+    assert_same(in_place, copied)

@@ -17,7 +17,18 @@ from canter.envs.adapters.gym_env import GymWrapper
 
 
 class DMControlEnv(GymWrapper):
-    """A task of the Control Suite, in float64. Further keywords go to `make_dm_control`."""
+    """A task of the DeepMind Control Suite, with its own observation keys and in float64.
+
+    The time limit truncates, and a zero discount terminates.
+
+    Args:
+        env_name: the domain, such as `"cheetah"`.
+        task_name: its task, such as `"run"`.
+        frame_skip: repeat each action this often, and sum the rewards.
+        device: where steps are handed out. The simulator stays on the CPU.
+        **kwargs: `from_pixels=True` adds the rendered image under `pixels`, `pixels_only=True` drops the
+            rest, and `camera_id` and `render_kwargs` choose the view. Others, such as `time_limit`, go to the task.
+    """
 
     _reward_dtype = np.float64
 
@@ -44,7 +55,7 @@ def make_dm_control(
     Args:
         from_pixels: observe the rendered image under `pixels` too; with `pixels_only`, nothing else.
         render_kwargs: for `physics.render`, such as `height` and `width`.
-        task_kwargs: for the task, such as `time_limit` in seconds.
+        **task_kwargs: for the task, such as `time_limit` in seconds.
     """
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", module="glfw")  # It asks for a display, though we may never render.

@@ -11,7 +11,7 @@ from gymnasium.vector import SyncVectorEnv, VectorEnv
 
 from canter.core import arrays
 from canter.core.errors import MissingExtraError, UsageError, import_extra, suggest
-from canter.core.record import FLAGS, Record
+from canter.core.record import FLAGS, Key, Record
 from canter.core.specs import Unbounded
 from canter.core.specs.base import Device
 from canter.envs.adapters.gym_list import GymList
@@ -28,9 +28,12 @@ class GymWrapper(EnvBase):
     """A Gymnasium env or vector env. Attributes that the wrapper lacks are looked up on the env.
 
     Args:
+        env: a single env, or a vector env in any autoreset mode, whose `num_envs` becomes the batch size.
         categorical_action_encoding: give discrete actions and observations as indices, not one-hot.
-        from_pixels: observe the rendered image under `pixels`; with `pixels_only=False`, the state too.
+        from_pixels: observe the rendered image under `pixels`.
+        pixels_only: with `from_pixels`, leave out the env's own observation.
         frame_skip: repeat each action this often, and sum the rewards.
+        device: where steps are handed out. The env itself stays on the CPU.
     """
 
     _reward_dtype: Any = np.float32
@@ -77,7 +80,7 @@ class GymWrapper(EnvBase):
         self.action_spec = self._actions.spec.expand(batch)
         self.reward_spec = Unbounded((*batch, 1), dtype=arrays.torch_dtype(self._reward_dtype))
         self._outermost = env if batch else singles[0]
-        self._simulator = (
+        self._simulator: Any = (
             self._list(singles) if singles else GymVector(given, self._observations, self._actions)
         )
 
@@ -85,11 +88,16 @@ class GymWrapper(EnvBase):
     def _env(self) -> Any:
         return self._simulator.kind.env if isinstance(self._simulator, GymVector) else self._outermost
 
+    @property
+    def _in_place_key(self) -> Key | None:  # type: ignore[override]
+        is_plain = type(self).step_rows is GymWrapper.step_rows and isinstance(self._simulator, GymList)
+        return "pixels" if is_plain and self._simulator.screens else None
+
     def _list(self, singles: Sequence[gymnasium.Env]) -> GymList:
         return GymList(singles, self._observations, self._actions, self._reward_dtype)
 
     @classmethod
-    def join(cls, envs: Sequence[Any]) -> EnvBase | None:
+    def _join(cls, envs: Sequence[Any]) -> EnvBase | None:
         """One env that steps all of `envs`, if they are plain wrappers of single envs with the same spaces."""
         first = envs[0]
         for env in envs:
@@ -109,7 +117,10 @@ class GymWrapper(EnvBase):
     def step_rows(self, record: Record) -> Record:
         return self._simulator.step(record)
 
-    def seed_simulator(self, seed: int, static_seed: bool) -> int:
+    def _step_into(self, record: Record, place: np.ndarray) -> Record:
+        return self._simulator.step_into(record, place)
+
+    def _seed_simulator(self, seed: int, static_seed: bool) -> int:
         return self._simulator.seed(seed, static_seed)
 
     def _save_state(self) -> dict[str, Any]:
@@ -118,7 +129,7 @@ class GymWrapper(EnvBase):
     def _load_state(self, state: Mapping[str, Any]) -> bool:
         return self._simulator.load(state)
 
-    def check_casts(self) -> None:
+    def _check_casts(self) -> None:
         """Raise if the latest observations lost more than precision in the cast to their space's dtype."""
         for observation in self._simulator.raw_observations():
             self._observations.check_casts(observation)
@@ -144,9 +155,18 @@ class GymWrapper(EnvBase):
 
 
 class GymEnv(GymWrapper):
-    """The Gymnasium env with the id `env_name`. Further keywords go to `gymnasium.make`.
+    """A Gymnasium env, made by its id. Attributes that it lacks are looked up on that env.
 
     A step of an Atari game is `frame_skip` frames whatever its id says, unless ALE's own `frameskip` is given.
+
+    Args:
+        env_name: the id, such as `"CartPole-v1"`.
+        categorical_action_encoding: give discrete actions and observations as indices, not one-hot.
+        from_pixels: observe the rendered image under `pixels`.
+        pixels_only: with `from_pixels`, leave out the env's own observation.
+        frame_skip: repeat each action this often, and sum the rewards.
+        device: where steps are handed out. The env itself stays on the CPU.
+        **make_kwargs: go to `gymnasium.make`.
     """
 
     def __init__(

@@ -12,6 +12,7 @@ from canter.core.errors import EnvOutputError, UsageError
 from canter.core.record import Record
 from canter.core.seeding import checked_seed, derive_seed
 from canter.envs.adapters import episode_start
+from canter.envs.adapters.screens import Screen, can_draw_in_place
 from canter.envs.adapters.spaces import SpaceCodec
 
 # An episode is saved as its start and its actions. Longer ones are not kept.
@@ -37,6 +38,7 @@ class GymList:
         self._starts: list[dict[str, Any] | None] = [None] * len(envs)
         longest = _LONGEST_ATARI_REPLAY if episode_start.is_atari(envs[0].unwrapped) else _LONGEST_REPLAY
         self._action_logs: list[deque[Record]] = [deque(maxlen=longest) for _ in envs]
+        self.screens = [Screen(env) for env in envs] if all(map(can_draw_in_place, envs)) else []
 
     def seed(self, seed: int, static_seed: bool = False) -> int:
         *seeds, following = row_seeds(seed, len(self.envs) + 1, static_seed)
@@ -61,7 +63,17 @@ class GymList:
         self._latest[row] = result[0]
         return result[0]
 
-    def step(self, record: Record) -> Record:
+    def step_into(self, record: Record, place: np.ndarray) -> Record:
+        """`step`, with the `screens` drawn into the rows of `place`."""
+        try:
+            for row, screen in enumerate(self.screens):
+                screen.aim(place[row])
+            return self.step(record, {self._observations.keys[0]: place})
+        finally:
+            for screen in self.screens:
+                screen.release()
+
+    def step(self, record: Record, observed: Record | None = None) -> Record:
         taken = {}
         for key in self._actions.keys:
             taken[key] = arrays.copy(record[key])
@@ -84,7 +96,7 @@ class GymList:
                 terminated, truncated, done = np.zeros((3, len(envs), 1), bool)
             terminated[row], truncated[row] = bool(is_terminated), bool(is_truncated)
             done[row] = bool(is_terminated or is_truncated)
-        outcome = self._observations.view(latest)
+        outcome = observed or self._observations.view(latest)
         outcome["reward"], outcome["terminated"] = self._reward_column, terminated
         outcome["truncated"], outcome["done"] = truncated, done
         return outcome

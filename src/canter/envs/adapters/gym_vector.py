@@ -8,7 +8,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 
 from canter.core import arrays
 from canter.core.errors import EnvOutputError, UsageError
-from canter.core.record import Record
+from canter.core.record import FLAGS, Record
 from canter.core.seeding import derive_seed
 from canter.envs.adapters.gym_list import column, row_seeds
 from canter.envs.adapters.spaces import SpaceCodec
@@ -52,7 +52,7 @@ class GymVector:
         elif pending.any():
             self._reset_some(pending, dict(options or {}))
         self._ended, self._calls = self._ended & ~mask, self._calls + 1
-        return self._latest | dict.fromkeys(("done", "terminated", "truncated"), self._no_flags)
+        return self._latest | dict.fromkeys(FLAGS, self._no_flags)
 
     def _reset_some(self, mask: np.ndarray, options: dict[str, Any]) -> None:
         fresh = self._observations.encode_batch(self.kind.reset_some(mask, options))

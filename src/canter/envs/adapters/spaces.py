@@ -201,7 +201,7 @@ class _OneHots(_Indices):
     def decode(self, array: Any) -> Any:
         array = self._checked(array)
         if not self._native_shape:
-            return self._native(array.argmax(1))
+            return array.argmax(1).tolist() if self._start is None else self._native(array.argmax(1))
         indices = np.stack([array[:, part].argmax(1) for part in self._parts], 1)
         return self._native(indices.reshape((-1, *self._native_shape)))
 

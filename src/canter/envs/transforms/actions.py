@@ -22,19 +22,19 @@ class ActionMask(EpisodeTransform):
 
     def __init__(self, action_key: Key = "action", mask_key: Key = "action_mask") -> None:
         super().__init__()
-        self.action_key, self.mask_key = as_key(action_key), as_key(mask_key)
+        self._action_key, self._mask_key = as_key(action_key), as_key(mask_key)
 
     def describe(self, env: EnvBase) -> None:
-        _, action = find_spec(self, env, self.action_key, ["action"])
-        _, mask = find_spec(self, env, self.mask_key, ["observation"])
+        _, action = find_spec(self, env, self._action_key, ["action"])
+        _, mask = find_spec(self, env, self._mask_key, ["observation"])
         if not isinstance(action, Categorical | OneHot):
             raise UsageError(f"ActionMask needs a Categorical or OneHot action, not {action}.")
         choices = action.shape[:-1] if isinstance(action, OneHot) else action.shape
         if mask.shape[-1:] != (action.n,) or mask.shape[:-1].numel() != choices.numel():
             raise UsageError(
-                f"The mask {self.mask_key!r} must have shape {[*choices, action.n]}, not {list(mask.shape)}."
+                f"The mask {self._mask_key!r} must have shape {[*choices, action.n]}, not {list(mask.shape)}."
             )
-        env.action_masks[self.action_key] = self.mask_key
+        env.action_masks[self._action_key] = self._mask_key
 
 
 class ActionDiscretizer(EpisodeTransform):
@@ -101,7 +101,7 @@ class ActionDiscretizer(EpisodeTransform):
         assert self.parent is not None
         index = self._indices(arrays.to_host(array))
         if self.sampling is self.SamplingStrategy.RANDOM:
-            offset: Any = self.parent.action_generator().random(index.shape)
+            offset: Any = self.parent._action_generator().random(index.shape)
         else:
             offset = (0.5, 0.0, 1.0)[self.sampling]
         share = (index + offset) / self._counts
@@ -126,7 +126,7 @@ class ActionDiscretizer(EpisodeTransform):
 
     def inv(self, tensordict: TensorDictBase) -> TensorDictBase:
         if self.parent is None or self._rows_differ:
-            raise self.needs_env()
+            raise self._needs_env()
         return super().inv(tensordict)
 
 
@@ -139,13 +139,13 @@ class FrameSkipTransform(EpisodeTransform):
             raise UsageError(f"frame_skip must be at least 1: got {frame_skip}.")
         self.frame_skip = frame_skip
 
-    def attach(self, parent: EnvBase) -> None:
+    def _attach(self, parent: EnvBase) -> None:
         if parent.num_rows > 1 and self.frame_skip > 1:
             raise UsageError(
                 "FrameSkipTransform cannot wrap a batch, whose envs would have to stop at different frames. "
                 "Add it to each env, inside the batch."
             )
-        super().attach(parent)
+        super()._attach(parent)
 
     def step_rows(self, env: EnvBase, record: Record) -> Record:
         actions = {key: record[key] for key in env.action_keys}

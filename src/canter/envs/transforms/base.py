@@ -90,18 +90,23 @@ class Transform(torch.nn.Module):
         return self._checked(self._step(before, tensordict_reset)).update(flags)
 
     def transform_observation_spec(self, observation_spec: Composite) -> Composite:
+        """Override this to describe the observations after the transform. It is given a copy."""
         return observation_spec
 
     def transform_action_spec(self, action_spec: Composite) -> Composite:
+        """Override this to describe the actions after the transform. It is given a copy."""
         return action_spec
 
     def transform_reward_spec(self, reward_spec: Composite) -> Composite:
+        """Override this to describe the rewards after the transform. It is given a copy."""
         return reward_spec
 
     def transform_done_spec(self, done_spec: Composite) -> Composite:
+        """Override this to describe the flags after the transform. It is given a copy."""
         return done_spec
 
     def transform_state_spec(self, state_spec: Composite) -> Composite:
+        """Override this to describe the state after the transform. It is given a copy."""
         return state_spec
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
@@ -109,7 +114,7 @@ class Transform(torch.nn.Module):
         if self._overrides("_call"):
             return self._call(tensordict)
         if self._overrides("_step"):
-            raise self.needs_env()
+            raise self._needs_env()
         for source, target in stored_key_pairs(self, tensordict):
             tensordict.set(target, self._apply_transform(tensordict.get(source)))
         return tensordict
@@ -122,7 +127,7 @@ class Transform(torch.nn.Module):
         """A copy that belongs to no env."""
         return copy.deepcopy(self)
 
-    def attach(self, parent: EnvBase) -> None:
+    def _attach(self, parent: EnvBase) -> None:
         """Learn the env, before the specs are asked for. Called again whenever the chain changes."""
         self.parent = parent
         if not self._overrides("_call", "_step"):
@@ -139,11 +144,11 @@ class Transform(torch.nn.Module):
         env.full_state_spec = self.transform_state_spec(env.full_state_spec.clone())
         self._reward_keys_after, self._action_spec_after = env.reward_keys, env.full_action_spec
 
-    def carried_keys(self) -> list[Key]:
+    def _carried_keys(self) -> list[Key]:
         """The entries that this transform reads back at the following step, which later ones must leave alone."""
         return []
 
-    def specs_changed(self) -> None:
+    def _specs_changed(self) -> None:
         """Have the env ask for the specs again."""
         if self._owner:
             self._owner._build_stages()
@@ -151,7 +156,7 @@ class Transform(torch.nn.Module):
     def reset_rows(self, env: EnvBase, mask: np.ndarray, given: Record, **options: Any) -> Record:
         """`env.reset_rows` as seen through this transform."""
         fresh = env.pack(env.reset_rows(mask, given, **options))
-        request = env.reset_request(mask, given)
+        request = env._reset_request(mask, given)
         result = self._reset(env.pack({}) if request is None else request, fresh)
         record = self._unpack(env, result)
         for key in (*env.reward_keys, *self._reward_keys_after):
@@ -170,7 +175,7 @@ class Transform(torch.nn.Module):
         outcome["terminated"] = terminated | (done & ~truncated)
         return outcome
 
-    def needs_env(self) -> UsageError:
+    def _needs_env(self) -> UsageError:
         return UsageError(
             f"{type(self).__name__} needs a running env and has no meaning on stored data. "
             "Add it to the env that collects the data."
@@ -197,11 +202,11 @@ class ArrayTransform(Transform):
     """A transform on flat records, which builds no TensorDict. Its code must suit NumPy and torch alike.
 
     A per-key one overrides `apply_array` and `apply_spec`, and perhaps `invert_array`. One that reads several
-    keys overrides `apply_record`, `describe` and `forward`; one with state overrides `reset_rows` and
+    keys overrides `_apply_record`, `describe` and `forward`; one with state overrides `reset_rows` and
     `step_rows`. None writes to the arrays it gets.
     """
 
-    value_dims = 0  # The trailing dimensions that it works on, none of which may be a batch dimension.
+    _value_dims = 0  # The trailing dimensions that it works on, none of which may be a batch dimension.
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -210,9 +215,11 @@ class ArrayTransform(Transform):
                 raise TypeError(f"{cls.__name__}.{name} would never be called: subclass Transform instead.")
 
     def apply_array(self, array: Array) -> Array:
-        raise self.needs_env()
+        """What each of `in_keys` becomes."""
+        raise self._needs_env()
 
     def invert_array(self, array: Array) -> Array:
+        """What the env gets for each of `out_keys_inv`."""
         raise NotImplementedError(f"{type(self).__name__} has no inverse.")
 
     def apply_spec(self, spec: Any) -> TensorSpec:
@@ -227,27 +234,27 @@ class ArrayTransform(Transform):
                     continue  # An observation that the env reads back.
                 require_keys(self, [source], spec_keys(env, kinds))
                 kind, spec = find_spec(self, env, source, kinds)
-                self.check_dims(source, spec.shape, len(env.batch_size))
+                self._check_dims(source, spec.shape, len(env.batch_size))
                 if kinds is INPUTS:
                     put_spec(env, kind, source, None)
                 put_spec(env, "observation" if kind == "done" else kind, target, self.apply_spec(spec))
         super().describe(env)
 
-    def check_dims(self, key: Key, shape: torch.Size, batch_dims: int) -> None:
-        if len(shape) - batch_dims < self.value_dims:
+    def _check_dims(self, key: Key, shape: torch.Size, batch_dims: int) -> None:
+        if len(shape) - batch_dims < self._value_dims:
             raise UsageError(
-                f"{type(self).__name__} works on the last {self.value_dims} dimensions of {key!r}, "
+                f"{type(self).__name__} works on the last {self._value_dims} dimensions of {key!r}, "
                 f"but one step of it has only the shape {list(shape[batch_dims:])}."
             )
 
-    def apply_record(self, record: Record) -> Record:
+    def _apply_record(self, record: Record) -> Record:
         """Change the dict `record` in place. A first observation lacks the reward."""
         for source, target in zip(self.in_keys, self.out_keys, strict=True):
             if source in record:
                 record[target] = self.apply_array(record[source])
         return record
 
-    def invert_record(self, record: Record) -> Record:
+    def _invert_record(self, record: Record) -> Record:
         """What the inner env is given in place of `record`, which is left as it is."""
         if not self.in_keys_inv:
             return record
@@ -259,21 +266,21 @@ class ArrayTransform(Transform):
         return inverted
 
     def reset_rows(self, env: EnvBase, mask: np.ndarray, given: Record, **options: Any) -> Record:
-        return self.apply_record(env.reset_rows(mask, self.invert_record(given), **options))
+        return self._apply_record(env.reset_rows(mask, self._invert_record(given), **options))
 
     def step_rows(self, env: EnvBase, record: Record) -> Record:
-        return self.apply_record(env.step_rows(self.invert_record(record)))
+        return self._apply_record(env.step_rows(self._invert_record(record)))
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         for source, target in stored_key_pairs(self, tensordict):
             value = tensordict.get(source)
-            self.check_dims(source, value.shape, tensordict.ndim)
+            self._check_dims(source, value.shape, tensordict.ndim)
             tensordict.set(target, torch.as_tensor(self.apply_array(stored_array(value))))
         return tensordict
 
     def inv(self, tensordict: TensorDictBase) -> TensorDictBase:
         given = dict(tensordict.items(True, True))
-        inverted = self.invert_record(given)
+        inverted = self._invert_record(given)
         result = tensordict.copy().exclude(*given.keys() - inverted.keys(), inplace=True)
         return result.update({key: value for key, value in inverted.items() if value is not given.get(key)})
 
@@ -282,4 +289,4 @@ class EpisodeTransform(ArrayTransform):
     """An `ArrayTransform` that needs a running env, and so refuses stored data."""
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
-        raise self.needs_env()
+        raise self._needs_env()

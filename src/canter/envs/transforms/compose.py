@@ -17,18 +17,20 @@ class Compose(Transform):
         self.transforms = torch.nn.ModuleList(map(as_transform, transforms))
 
     def append(self, transform: Callable[..., Any]) -> None:
+        """Add `transform` at the end of the chain."""
         self.insert(len(self), transform)
 
     def insert(self, index: int, transform: Callable[..., Any]) -> None:
+        """Add `transform` before position `index`. If it does not fit the env, the chain stays as it was."""
         before = self.transforms
         chain = list(before)
         chain.insert(index, as_transform(transform))
         self.transforms = torch.nn.ModuleList(chain)
         try:
-            self.specs_changed()
+            self._specs_changed()
         except Exception:  # The transform does not fit the env, which stays as it was.
             self.transforms = before
-            self.specs_changed()
+            self._specs_changed()
             raise
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:

@@ -8,7 +8,7 @@ from tensordict import TensorDictBase
 
 from canter.core import arrays
 from canter.core.errors import UsageError
-from canter.core.record import Array, Key, Record, as_key, as_keys, key_parts
+from canter.core.record import FLAGS, Array, Key, Record, as_key, as_keys, key_parts
 from canter.core.specs import Composite, TensorSpec, Unbounded
 from canter.envs.base import EnvBase
 from canter.envs.transforms.base import ArrayTransform
@@ -47,16 +47,16 @@ class CatTensors(ArrayTransform):
         super().__init__()
         if dim >= 0:
             raise UsageError(f"Count dim from the end, so that it suits any batch: got {dim}.")
-        self.dim, self.del_keys, self.unsqueeze_if_oor, self.sort = dim, del_keys, unsqueeze_if_oor, sort
-        self.value_dims = -dim - unsqueeze_if_oor
+        self.dim, self._del_keys, self.unsqueeze_if_oor, self._sort = dim, del_keys, unsqueeze_if_oor, sort
+        self._value_dims = -dim - unsqueeze_if_oor
         self.out_keys = [as_key(out_key)]
         self._joins_all = in_keys is None
         self._choose([] if in_keys is None else as_keys(in_keys))
 
     def _choose(self, keys: list[Key]) -> None:
-        self.in_keys = sorted(keys, key=key_parts) if self.sort else keys
+        self.in_keys = sorted(keys, key=key_parts) if self._sort else keys
 
-    def attach(self, parent: EnvBase) -> None:
+    def _attach(self, parent: EnvBase) -> None:
         self.parent = parent
         if self._joins_all:
             self._choose(parent.observation_keys)
@@ -64,13 +64,13 @@ class CatTensors(ArrayTransform):
 
     def describe(self, env: EnvBase) -> None:
         joined = self.forward(env.observation_spec.zero())[self.out_keys[0]]
-        for key in set(self.in_keys) if self.del_keys else ():
+        for key in set(self.in_keys) if self._del_keys else ():
             put_spec(env, "observation", key, None)
         put_spec(env, "observation", self.out_keys[0], Unbounded(joined.shape, dtype=joined.dtype))
 
-    def apply_record(self, record: Record) -> Record:
+    def _apply_record(self, record: Record) -> Record:
         joined = self._join([record[key] for key in self.in_keys], 1)
-        for key in self.in_keys if self.del_keys else ():
+        for key in self.in_keys if self._del_keys else ():
             record.pop(key, None)
         record[self.out_keys[0]] = joined
         return record
@@ -81,13 +81,13 @@ class CatTensors(ArrayTransform):
         require_keys(self, self.in_keys, list(tensordict.keys(True, True)))
         parts = {key: tensordict.get(key) for key in self.in_keys}
         for key, part in parts.items():
-            self.check_dims(key, part.shape, tensordict.ndim)
+            self._check_dims(key, part.shape, tensordict.ndim)
         try:
             joined = self._join([parts[key] for key in self.in_keys], tensordict.ndim)
         except RuntimeError as error:
             shapes = {key: list(part.shape[tensordict.ndim :]) for key, part in parts.items()}
             raise UsageError(f"CatTensors cannot join the shapes {shapes} along {self.dim}.") from error
-        if self.del_keys:
+        if self._del_keys:
             tensordict.exclude(*self.in_keys, inplace=True)
         return tensordict.set(self.out_keys[0], joined)
 
@@ -95,9 +95,8 @@ class CatTensors(ArrayTransform):
         if self.unsqueeze_if_oor:
             index = (..., None, *[slice(None)] * (-self.dim - 1))
             parts = [part[index] if part.ndim - batch_dims < -self.dim else part for part in parts]
-        if (
-            len(dtypes := {part.dtype for part in parts}) > 1
-        ):  # NumPy would make float64 of int64 and float32.
+        dtypes = {part.dtype for part in parts}
+        if len(dtypes) > 1:  # NumPy would make float64 of int64 and float32.
             dtype = functools.reduce(torch.promote_types, map(torch_dtype, dtypes))
             parts = [cast(part, dtype) for part in parts]
         return arrays.concatenate(parts, self.dim)
@@ -114,12 +113,12 @@ class DoubleToFloat(ArrayTransform):
         if self._casts_all and (self.out_keys or self.out_keys_inv):
             raise UsageError("DoubleToFloat has out_keys: give it the in_keys that they come from.")
 
-    def attach(self, parent: EnvBase) -> None:
+    def _attach(self, parent: EnvBase) -> None:
         if self._casts_all:
             inputs = parent.full_action_spec.leaves() | parent.full_state_spec.leaves()
             doubles = [key for key, spec in inputs.items() if spec.dtype is torch.float64]
             self.in_keys_inv = self.out_keys_inv = doubles
-        super().attach(parent)
+        super()._attach(parent)
 
     def describe(self, env: EnvBase) -> None:
         super().describe(env)
@@ -137,9 +136,9 @@ class DoubleToFloat(ArrayTransform):
     def invert_array(self, array: Array) -> Array:
         return cast(array, torch.float64)
 
-    def apply_record(self, record: Record) -> Record:
+    def _apply_record(self, record: Record) -> Record:
         if not self._casts_all:
-            return super().apply_record(record)
+            return super()._apply_record(record)
         for key, array in record.items():
             if torch_dtype(array.dtype) is torch.float64:
                 record[key] = cast(array, torch.float32)
@@ -188,7 +187,7 @@ class RenameTransform(ArrayTransform):
             list(zip(self.in_keys_inv, self.out_keys_inv, strict=True)),
         )
         self._moves = _leaf_moves(pairs, spec_keys(env, OUTPUTS))
-        if not self.create_copy and (flags := self._moves.keys() & {"done", "terminated", "truncated"}):
+        if not self.create_copy and (flags := self._moves.keys() & set(FLAGS)):
             raise UsageError(f"Every env must give {min(flags)!r}. Copy it with create_copy=True.")
         moved = []
         for kinds, chosen in ((OUTPUTS, pairs), (INPUTS, inverse)):
@@ -207,10 +206,10 @@ class RenameTransform(ArrayTransform):
         masks = env.action_masks.items()
         env.action_masks = {actions.get(key, key): self._moves.get(mask, mask) for key, mask in masks}
 
-    def apply_record(self, record: Record) -> Record:
+    def _apply_record(self, record: Record) -> Record:
         return _move(record, self._moves, self.create_copy)
 
-    def invert_record(self, record: Record) -> Record:
+    def _invert_record(self, record: Record) -> Record:
         if not self.in_keys_inv:
             return record
         moves = _leaf_moves(list(zip(self.out_keys_inv, self.in_keys_inv, strict=True)), list(record))

@@ -28,7 +28,7 @@ class _View(EnvBase):
         self.array_device, self.action_masks = env.array_device, dict(env.action_masks)
         # The entries that transforms read back at the following step, and the names of those transforms.
         self._carried: dict[Key, str] = dict(env._carried) if isinstance(env, _View) else {}
-        self.copy_specs(env)
+        self._copy_specs(env)
 
     def set_seed(self, seed: int, static_seed: bool = False) -> int:
         return self._inner.set_seed(seed, static_seed)
@@ -36,8 +36,8 @@ class _View(EnvBase):
     def hand_to(self, token: object) -> bool:
         return self._inner.hand_to(token)
 
-    def action_generator(self) -> np.random.Generator:
-        return self._inner.action_generator()
+    def _action_generator(self) -> np.random.Generator:
+        return self._inner._action_generator()
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or "_inner" not in vars(self):
@@ -51,10 +51,10 @@ class _Stage(_View):
     def __init__(self, inner: EnvBase, transform: Transform) -> None:
         super().__init__(inner)
         self._transform = transform
-        transform.attach(inner)
+        transform._attach(inner)
         transform.describe(self)
         self._check_needed_entries(transform)
-        self._carried |= dict.fromkeys(transform.carried_keys(), type(transform).__name__)
+        self._carried |= dict.fromkeys(transform._carried_keys(), type(transform).__name__)
 
     def _check_needed_entries(self, transform: Transform) -> None:
         overwritten = [] if isinstance(transform, EpisodeTransform) else transform.out_keys
@@ -95,6 +95,7 @@ class TransformedEnv(_View):
 
     @property
     def transform(self) -> Any:
+        """The transform, or the `Compose` of them. Assigning to it updates the specs."""
         return self._transform
 
     @transform.setter
@@ -109,12 +110,15 @@ class TransformedEnv(_View):
 
     @property
     def base_env(self) -> EnvBase:
+        """The env without the transforms."""
         return self._inner
 
     def append_transform(self, transform: Callable[..., Any]) -> Self:
+        """Add `transform` at the end of the chain, and return this env."""
         return self.insert_transform(len(self._chain()), transform)
 
     def insert_transform(self, index: int, transform: Callable[..., Any]) -> Self:
+        """Add `transform` before position `index` of the chain, and return this env."""
         self._chain().insert(index, transform)
         return self
 
@@ -152,10 +156,12 @@ class TransformedEnv(_View):
         return self._top.step_rows(record)
 
     def train(self, mode: bool = True) -> Self:
+        """Set the transforms' training mode, in which a `VecNorm` updates its statistics."""
         self.transform.train(mode)
         return self
 
     def eval(self) -> Self:
+        """`train(False)`."""
         return self.train(False)
 
     def _save_state(self) -> dict[str, Any]:

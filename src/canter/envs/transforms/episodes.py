@@ -35,7 +35,7 @@ class StepCounter(EpisodeTransform):
         self.max_steps = max_steps
         self.step_count_key = as_key(step_count_key)
 
-    def carried_keys(self) -> list[Key]:
+    def _carried_keys(self) -> list[Key]:
         return [self.step_count_key]
 
     def transform_observation_spec(self, observation_spec: Composite) -> Composite:
@@ -90,14 +90,14 @@ class RewardSum(EpisodeTransform):
         super().__init__(in_keys, out_keys)
         self._given_keys = (self.in_keys, None if out_keys is None else self.out_keys)
 
-    def carried_keys(self) -> list[Key]:
+    def _carried_keys(self) -> list[Key]:
         return self.out_keys
 
-    def attach(self, parent: EnvBase) -> None:
+    def _attach(self, parent: EnvBase) -> None:
         sources, targets = self._given_keys[0] or parent.reward_keys, self._given_keys[1]
         sums = [sibling_key(key, f"episode_{key_parts(key)[-1]}") for key in sources]
         self.in_keys, self.out_keys = key_pairs(list(sources), targets or sums)
-        super().attach(parent)
+        super()._attach(parent)
 
     def describe(self, env: EnvBase) -> None:
         specs = env.observation_spec.leaves() | env.full_reward_spec.leaves()

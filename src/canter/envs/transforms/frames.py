@@ -47,13 +47,13 @@ class CatFrames(ArrayTransform):
             raise UsageError(f'padding must be "same" or "constant": got {padding!r}.')
         self.N, self.dim, self.padding, self.padding_value = N, dim, padding, padding_value
         self.done_key = as_key(done_key or "done")
-        self.value_dims = -dim
+        self._value_dims = -dim
         self._stacks: Record = {}  # Replaced at each step and never written to, so they can be handed out.
 
-    def attach(self, parent: EnvBase) -> None:
+    def _attach(self, parent: EnvBase) -> None:
         self._pairs = list(live_key_pairs(self))
         require_keys(self, [source for source, _ in self._pairs], parent.observation_keys)
-        super().attach(parent)
+        super()._attach(parent)
 
     def apply_spec(self, spec: Any) -> TensorSpec:
         if not isinstance(spec, Bounded):
@@ -103,7 +103,7 @@ class CatFrames(ArrayTransform):
         def stacked(key: Key) -> torch.Tensor:
             if key not in stacks:
                 value = tensordict.get(key)
-                self.check_dims(key, value.shape, tensordict.ndim)
+                self._check_dims(key, value.shape, tensordict.ndim)
                 if key[0] == "next" and (current := as_key(key[1:])) in tensordict:
                     stacks[key] = self._pushed(stacked(current), value)
                 else:

@@ -19,7 +19,7 @@ _INTERPOLATIONS = ("bilinear", "bicubic", "nearest", "nearest-exact")
 class _Monotone(ArrayTransform):
     """Maps images so that brighter pixels stay brighter, and so maps bounds to bounds."""
 
-    value_dims = 3
+    _value_dims = 3
 
     def apply_spec(self, spec: Any) -> TensorSpec:
         whole = not spec.dtype.is_floating_point
@@ -31,10 +31,12 @@ class _Monotone(ArrayTransform):
 
 
 class ToTensorImage(_Monotone):
-    """`[..., height, width, channels]` to floating-point `[..., channels, height, width]`.
+    """Turns `[..., height, width, channels]` images into floating-point `[..., channels, height, width]`.
 
     Args:
         from_int: whether to divide by 255; by default, if the image holds whole numbers.
+        dtype: that of the result; by default torch's.
+        in_keys: by default `pixels`.
         shape_tolerant: take an image whose last dimension is not 3 to have its channels first already.
     """
 
@@ -66,7 +68,10 @@ class ToTensorImage(_Monotone):
 
 
 class GrayScale(_Monotone):
-    """`[..., 3, height, width]` to `[..., 1, height, width]`: `0.2989 R + 0.587 G + 0.114 B`."""
+    """Turns `[..., 3, height, width]` images, by default `pixels`, into grey `[..., 1, height, width]` ones.
+
+    Grey is `0.2989 R + 0.587 G + 0.114 B`.
+    """
 
     def __init__(self, in_keys: Any = None, out_keys: Any = None) -> None:
         super().__init__(in_keys or "pixels", out_keys)
@@ -88,9 +93,16 @@ class GrayScale(_Monotone):
 
 
 class Resize(ArrayTransform):
-    """Resizes the last two dimensions to `[w, h]`, with antialiasing. Whole numbers are rounded."""
+    """Resizes the last two dimensions of images to `[w, h]`, with antialiasing. Whole numbers are rounded.
 
-    value_dims = 2
+    Args:
+        w: the new size of the second last dimension, or both sizes as a pair.
+        h: the new size of the last dimension; by default `w`.
+        interpolation: "bilinear", "bicubic", "nearest" or "nearest-exact".
+        in_keys: by default `pixels`.
+    """
+
+    _value_dims = 2
 
     def __init__(
         self,

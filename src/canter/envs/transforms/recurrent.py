@@ -25,7 +25,7 @@ class TensorDictPrimer(EpisodeTransform):
         super().__init__()
         self.primers = Composite(**named_primers).update(primers or {})
 
-    def carried_keys(self) -> list[Key]:
+    def _carried_keys(self) -> list[Key]:
         return list(self.primers.leaves())
 
     def describe(self, env: EnvBase) -> None:

@@ -25,7 +25,7 @@ class _Affine(ArrayTransform):
         super().__init__(*keys)
         if (loc is None) != (scale is None):
             raise UsageError(f"Give {type(self).__name__} both loc and scale.")
-        self.eps = eps
+        self._eps = eps
         self.register_buffer("standard_normal", torch.tensor(bool(standard_normal)))
         self.register_buffer("loc", None)
         self.register_buffer("scale", None)
@@ -36,7 +36,7 @@ class _Affine(ArrayTransform):
         loc, scale = _constant(loc), _constant(scale)
         if not (loc.isfinite().all() and scale.isfinite().all()):
             raise UsageError(f"loc and scale must be finite: got {loc} and {scale}.")
-        self.loc, self.scale = loc, torch.where(scale.abs() < self.eps, self.eps, scale)
+        self.loc, self.scale = loc, torch.where(scale.abs() < self._eps, self._eps, scale)
 
     def apply_array(self, array: Array) -> Array:
         return self._map(array, inverse=False)
@@ -71,12 +71,13 @@ class _Affine(ArrayTransform):
         if f"{prefix}loc" in state_dict and f"{prefix}scale" in state_dict:
             self._set(state_dict[f"{prefix}loc"], state_dict[f"{prefix}scale"])
         super()._load_from_state_dict(state_dict, prefix, *args)
-        self.specs_changed()
+        self._specs_changed()
 
 
 class ObservationNorm(_Affine):
-    """`x * scale + loc`, or `(x - loc) / scale` with `standard_normal`; the inverse for `in_keys_inv`.
+    """Maps `in_keys` to `x * scale + loc`, or to `(x - loc) / scale` with `standard_normal`.
 
+    `in_keys_inv` get the inverse, which rescales actions.
     Leave out `loc` and `scale` to measure them with `init_stats`. A scale nearer to 0 than `eps` becomes `eps`.
     """
 
@@ -97,7 +98,13 @@ class ObservationNorm(_Affine):
         super().__init__(loc, scale, standard_normal, 1e-6 if eps is None else eps, *keys)
 
     @property
+    def eps(self) -> float:
+        """The smallest scale."""
+        return self._eps
+
+    @property
     def initialized(self) -> bool:
+        """Whether `loc` and `scale` have been given, measured or loaded."""
         return self.loc is not None
 
     def init_stats(
@@ -111,6 +118,8 @@ class ObservationNorm(_Affine):
         """Set `loc` and `scale` so that `num_iter` or more random frames have mean 0 and deviation 1.
 
         Args:
+            num_iter: the least number of frames to measure.
+            key: what to measure, if there are several `in_keys`.
             reduce_dim: the dimensions of `[*batch, time, *shape]` to average over, time among them.
             cat_dim: one of `reduce_dim`. Which one makes no difference.
             keep_dims: those of `reduce_dim` that stay, with size 1.
@@ -129,10 +138,10 @@ class ObservationNorm(_Affine):
             )
         statistics = torch.std_mean(values, tuple(reduced), keepdim=True)
         deviation, mean = (part.squeeze(tuple(reduced - kept)) for part in statistics)
-        deviation = deviation.clamp(min=self.eps)
+        deviation = deviation.clamp(min=self._eps)
         self._set(*((mean, deviation) if self.standard_normal else (-mean / deviation, 1 / deviation)))
         try:
-            self.specs_changed()
+            self._specs_changed()
         except UsageError:
             self.loc = self.scale = None
             raise
@@ -156,7 +165,7 @@ class ObservationNorm(_Affine):
 
 
 class RewardScaling(_Affine):
-    """`reward * scale + loc`, or `(reward - loc) / scale` with `standard_normal`."""
+    """Maps the reward to `reward * scale + loc`, or to `(reward - loc) / scale` with `standard_normal`."""
 
     def __init__(
         self, loc: Any, scale: Any, in_keys: Any = None, out_keys: Any = None, standard_normal: bool = False

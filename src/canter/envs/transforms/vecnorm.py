@@ -18,7 +18,7 @@ from canter.envs.transforms.keys import find_spec, key_pairs, live_key_pairs, pu
 
 
 class VecNorm(ArrayTransform):
-    """`(x - mean) / max(deviation, eps)`, by the statistics of all that the env has given so far.
+    """Normalises to `(x - mean) / max(deviation, eps)`, by the statistics of all that the env has given so far.
 
     The rows of a batched env share one set of statistics. They stand still after `freeze()` or `eval()`,
     and on stored data.
@@ -41,24 +41,28 @@ class VecNorm(ArrayTransform):
         super().__init__(*key_pairs(["observation", "reward"] if in_keys is None else in_keys, out_keys))
         if not 0 < decay <= 1:
             raise UsageError(f"decay must be above 0 and at most 1: got {decay}.")
-        self.decay, self.eps, self.clip = decay, eps, clip
+        self.decay, self.eps, self._clip = decay, eps, clip
         self.frozen = False
         self.moments: dict[Key, RunningMoments] = {}
 
     def freeze(self) -> Self:
+        """Stop updating the statistics."""
         self.frozen = True
         return self
 
     def unfreeze(self) -> Self:
+        """Update the statistics again."""
         self.frozen = False
         return self
 
     @property
     def loc(self) -> dict[Key, torch.Tensor]:
+        """A copy of each key's running mean."""
         return {key: torch.tensor(moments.mean) for key, moments in self.moments.items()}
 
     @property
     def scale(self) -> dict[Key, torch.Tensor]:
+        """A copy of each key's running deviation, at least `eps`."""
         return {key: torch.tensor(moments.deviation(self.eps)) for key, moments in self.moments.items()}
 
     def describe(self, env: EnvBase) -> None:
@@ -92,7 +96,7 @@ class VecNorm(ArrayTransform):
         return record
 
     def _apply_moments(self, moments: RunningMoments, array: Array) -> Array:
-        return cast(moments.normalize(array, self.eps, self.clip), float_dtype(array.dtype))
+        return cast(moments.normalize(array, self.eps, self._clip), float_dtype(array.dtype))
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         for source, target in stored_key_pairs(self, tensordict):
