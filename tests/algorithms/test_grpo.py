@@ -14,7 +14,10 @@ from tests.tiny_models import ARCHITECTURES, END, TEMPLATE, WORDS, save_model, u
 PROMPTS = [(4,), (4, 5, 6, 7, 8, 5), (END, 6, END)]
 
 
-@pytest.fixture(scope="module", params=ARCHITECTURES)
+@pytest.fixture(
+    scope="module",
+    params=[name if name == "gpt2" else pytest.param(name, marks=pytest.mark.slow) for name in ARCHITECTURES],
+)
 def folder(request, tmp_path_factory):
     return save_model(tmp_path_factory.mktemp("model"), request.param, TEMPLATE, spread=0.2)
 

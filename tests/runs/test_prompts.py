@@ -67,6 +67,7 @@ def learned(tmp_path_factory, start, prompts):
     return (folder / "run").rename(folder / "moved")
 
 
+@pytest.mark.slow
 def test_it_learns_to_answer_the_last_letter_with_its_partner_on_held_out_prompts(learned, capsys):
     assert RunFolder(learned).read_metrics()[0]["start_return"] < 0.5
     assert main(["eval", str(learned), "--json"]) == 0
@@ -75,6 +76,7 @@ def test_it_learns_to_answer_the_last_letter_with_its_partner_on_held_out_prompt
     assert result["return"] > 0.9
 
 
+@pytest.mark.slow
 def test_the_agent_writes_from_the_run_folder_alone(learned):
     agent = canter.load(learned)
     assert agent.generate("say a c", max_new_tokens=1) == "d"
@@ -87,6 +89,7 @@ def test_the_agent_writes_from_the_run_folder_alone(learned):
 
 
 @pytest.mark.parametrize("name", ["model", "best-model"])
+@pytest.mark.slow
 def test_the_result_loads_with_transformers(learned, name):
     import transformers
 
@@ -97,6 +100,7 @@ def test_the_result_loads_with_transformers(learned, name):
     assert safetensors.torch.load_file(learned / "policy.safetensors") == {}
 
 
+@pytest.mark.slow
 def test_evaluation_takes_other_prompts_and_another_reward(learned, tmp_path):
     other = write(tmp_path / "other.jsonl", LINES[:5])
     result = canter.evaluate(learned, env=other, best=True, reward=lambda prompt, completion: len(prompt))
@@ -125,6 +129,7 @@ def test_a_resumed_run_ends_as_an_unbroken_one(brief):
     assert first == second
 
 
+@pytest.mark.slow
 def test_resuming_notices_changed_prompts_and_a_changed_start_model(brief, start, tmp_path):
     model = shutil.copytree(start, tmp_path / "start")
     run = brief(write(tmp_path / "p.jsonl", LINES), model=model, frames=16).run
@@ -139,6 +144,8 @@ def test_resuming_notices_changed_prompts_and_a_changed_start_model(brief, start
 def test_a_reward_may_be_a_callable_that_is_passed_again(brief):
     agent = brief(reward=lambda prompt, completion: 3, frames=16)
     assert canter.evaluate(agent)["return"] == 3
+    with pytest.raises(UsageError, match="no env for --env-args"):
+        canter.evaluate(agent, env_args={"a": 1})
     for verb in (canter.resume, canter.evaluate):
         with pytest.raises(UsageError, match="Pass that again, as reward="):
             verb(agent.run)
@@ -146,6 +153,7 @@ def test_a_reward_may_be_a_callable_that_is_passed_again(brief):
     assert (resumed.summary["frames"], resumed.summary["return"]) == (32, 3)
 
 
+@pytest.mark.slow
 def test_a_damaged_model_is_noticed_and_written_again(brief):
     run = brief(frames=16, kl_coef=0).run
     whole = weights(run)
@@ -156,6 +164,7 @@ def test_a_damaged_model_is_noticed_and_written_again(brief):
     assert weights(run) == whole
 
 
+@pytest.mark.slow
 def test_a_failed_save_leaves_the_model_whole(brief, monkeypatch):
     agent = brief(frames=16)
 
@@ -212,6 +221,7 @@ def test_a_folder_named_model_is_not_written_over(brief, tmp_path):
         brief(out=tmp_path)
 
 
+@pytest.mark.slow
 def test_the_example_trains_from_the_command_line(tmp_path, monkeypatch):
     model = save_model(tmp_path / "chat", "llama", TEMPLATE)
     monkeypatch.chdir(tmp_path)

@@ -109,10 +109,8 @@ class GRPO(Algorithm):
         for start in range(0, len(batch.prompts), self.settings.micro_batch):
             rows = slice(start, start + self.settings.micro_batch)
             width = int(batch.completions.mask[rows].sum(1).max())
-            prompts, piece = (
-                batch.prompts[rows],
-                Completions(*(part[rows, :width] for part in batch.completions)),
-            )
+            prompts = batch.prompts[rows]
+            piece = Completions(*(part[rows, :width] for part in batch.completions))
             reference = None
             if self.reference is not None:
                 with torch.no_grad():

@@ -6,39 +6,25 @@ import json
 import os
 import re
 import shlex
-import shutil
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import filelock
-import safetensors
-import safetensors.torch
-import torch
-import xxhash
 
 from canter.algorithms.registry import algorithm_entry
 from canter.core.archive import DamagedArchiveError, read_archive, write_archive
-from canter.core.atomic import atomic_write, require_disk_space
+from canter.core.atomic import atomic_write
 from canter.core.errors import UsageError
 from canter.runs.config import FORMAT, RunConfig
+from canter.runs.policy_files import MODEL_FOLDERS, PolicyFiles
 
 _RUN_FILES = ("config.toml", "metrics.jsonl", "policy.safetensors", "best.safetensors", "checkpoint")
 _CHECKPOINT_KIND = "checkpoint"
-_MODEL_FOLDERS = ("model", "best-model")  # Of a policy that has `save_pretrained`: the last, and the best.
 
 
-def checksum(tensors: Mapping[str, torch.Tensor], description: Any = None) -> str:
-    digest = xxhash.xxh3_64(json.dumps(description).encode())
-    for name, tensor in sorted(tensors.items()):
-        digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
-        if tensor.numel():
-            digest.update(tensor.detach().reshape(-1).view(torch.uint8).numpy().data)
-    return digest.hexdigest()
-
-
-class RunFolder:
+class RunFolder(PolicyFiles):
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).expanduser()
         self._config, self._metrics = self.path / "config.toml", self.path / "metrics.jsonl"
@@ -89,7 +75,7 @@ class RunFolder:
             ) from None
         with self.locked():
             self.refuse_if_used(
-                _MODEL_FOLDERS if algorithm_entry(config.algorithm).family == "prompts" else ()
+                MODEL_FOLDERS if algorithm_entry(config.algorithm).family == "prompts" else ()
             )
             self.write_config(config)
 
@@ -179,101 +165,3 @@ class RunFolder:
 
     def _checkpoint_files(self) -> list[Path]:
         return sorted(self._checkpoints.glob("[0-9]*.ckpt"), reverse=True)
-
-    def policy_file(self, best: bool) -> Path:
-        return self.path / ("best.safetensors" if best else "policy.safetensors")
-
-    def save_policy(self, policy: Any, frames: int, best_return: float | None = None) -> None:
-        """Write the last policy or, with the return that it got, the best one.
-
-        One that has `save_pretrained` keeps its weights in a folder of its own, and the file only describes it.
-        """
-        best = best_return is not None
-        description = {"format": FORMAT, "frames": frames, "interface": policy.interface.to_json()}
-        description |= {"return": best_return} if best else {}
-        tensors = {}
-        if hasattr(policy, "save_pretrained"):
-            description["model"] = _replace_model(policy, self.path / _MODEL_FOLDERS[best])
-        else:
-            tensors = {
-                name: tensor.cpu().clone(memory_format=torch.contiguous_format)
-                for name, tensor in policy.state_dict().items()
-            }
-        description["checksum"] = checksum(tensors, description)
-        with atomic_write(self.policy_file(best)) as file:
-            # One entry, because safetensors writes several in a changing order.
-            file.write(safetensors.torch.save(tensors, {"canter": json.dumps(description)}))
-
-    def read_policy(self, best: bool) -> tuple[dict[str, Any], dict[str, torch.Tensor] | None]:
-        """The interface and the weights; or None, where the interface names the `folder` that holds them."""
-        description, tensors = self._read_policy_file(best)
-        if "model" in description:
-            return description["interface"] | {"folder": str(self.path / _MODEL_FOLDERS[best])}, None
-        return description["interface"], tensors
-
-    def best_return(self) -> float | None:
-        """The return of the best policy, which may be newer than the last checkpoint. None if it is lost."""
-        try:
-            return self._read_policy_file(best=True)[0].get("return")
-        except UsageError:
-            return None
-
-    def _read_policy_file(self, best: bool) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
-        path = self.policy_file(best)
-        if not path.is_file():
-            remedy = (
-                "Train with --eval-every to keep one." if best else f"`canter resume {self.path}` writes it."
-            )
-            raise UsageError(f"{self.path} has no {path.name}. {remedy}")
-        try:
-            with safetensors.safe_open(path, "pt") as file:
-                description = json.loads(file.metadata()["canter"])
-                tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
-            if description["format"] <= FORMAT:
-                stored = description.pop("checksum", None)  # Early runs have none.
-                if stored is not None and stored != checksum(tensors, description):
-                    raise ValueError("it does not match its checksum")
-                if "model" in description:
-                    path = self.path / _MODEL_FOLDERS[best]
-                    if description["model"] != _model_checksum(path):
-                        raise ValueError("its weights do not match their checksum")
-        except (safetensors.SafetensorError, FileNotFoundError, KeyError, TypeError, ValueError) as error:
-            remedy = "Leave out --best." if best else f"`canter resume {self.path}` writes it again."
-            raise UsageError(f"{path} is damaged ({error}). {remedy}") from None
-        if description["format"] > FORMAT:
-            raise UsageError(
-                f"{path} has format {description['format']}, and this canter reads up to {FORMAT}. Upgrade canter."
-            )
-        return description, tensors
-
-
-def _replace_model(policy: Any, folder: Path) -> str:
-    """Write the folder and return its checksum. Within a run only one file differs, so the change is atomic."""
-    partial = folder.with_name(f".{folder.name}.partial")  # The run's lock makes it ours.
-    shutil.rmtree(partial, ignore_errors=True)
-    require_disk_space(folder.parent, sum(weight.nbytes for weight in policy.parameters()), str(folder))
-    try:
-        policy.save_pretrained(partial)
-        files = [path for path in partial.rglob("*") if path.is_file()]
-        for path in files:
-            shutil.copymode(partial / "config.json", path)  # safetensors lets only the owner read.
-            with path.open("ab") as file:
-                os.fsync(file.fileno())
-        digest = _model_checksum(partial)
-        if not folder.exists():
-            partial.rename(folder)
-            return digest
-        for path in files:
-            (target := folder / path.relative_to(partial)).parent.mkdir(exist_ok=True)
-            path.replace(target)
-        return digest
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
-
-
-def _model_checksum(folder: Path) -> str:
-    digest = xxhash.xxh3_64()
-    with (folder / "model.safetensors").open("rb") as file:
-        while chunk := file.read(1 << 20):
-            digest.update(chunk)
-    return digest.hexdigest()

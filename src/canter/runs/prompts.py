@@ -20,9 +20,9 @@ from canter.core.errors import UsageError
 from canter.fused.threads import usable_cores
 from canter.runs.agent import Agent, Env, with_reward
 from canter.runs.config import PYTHON_OBJECT
-from canter.runs.folder import checksum
 from canter.runs.imports import import_callable
 from canter.runs.machine import choose_device, require_memory
+from canter.runs.policy_files import checksum
 from canter.runs.prompt_file import PROMPT_FORMS, Line, Reward, is_prompt, read_prompts
 from canter.runs.source import Source, summary
 from canter.runs.streams import private_streams
@@ -93,10 +93,8 @@ class PromptSource(Source):
         if not self.held_out:
             raise UsageError("This run held no prompts out. Name a file of others with --env.")
         settings, home = self._settings, policy.model.device
-        lines = [
-            self.held_out[row]
-            for row in np.random.default_rng(seed).permutation(len(self.held_out))[:episodes]
-        ]
+        order = np.random.default_rng(seed).permutation(len(self.held_out))
+        lines = [self.held_out[row] for row in order[:episodes]]
         try:
             texts = policy.to(self._device).write(
                 self.encode(policy, lines), settings.max_new_tokens, 0, _rows(settings)
@@ -138,11 +136,9 @@ class PromptTask:
 
     def sample(self) -> Groups:
         settings, source, size = self._settings, self._source, self._settings.group_size
-        figures = {}
         if not self.frames and source.can_evaluate:
-            figures["start_return"] = source.evaluate(self.model, settings.eval_episodes, settings.seed)[
-                "return"
-            ]
+            start = source.evaluate(self.model, settings.eval_episodes, settings.seed)
+            self._pending["start_return"].append(start["return"])
         rows = [self._row((self.frames + offset) // size) for offset in range(_rows(settings))]
         prompts = [self._tokens[row] for row in rows]
         completions = self.model.sample(prompts, settings.max_new_tokens, settings.temperature)
@@ -158,9 +154,7 @@ class PromptTask:
             "tied_groups": (rewards == rewards[:, :1]).all(1),
             "entropy": -log_probs[mask],
         }.items():
-            figures[name] = values.double().mean().item()
-        for name, figure in figures.items():
-            self._pending[name].append(figure)
+            self._pending[name].append(values.double().mean().item())
         self.frames += len(rows)
         return Groups(prompts, completions, rewards)
 
@@ -222,8 +216,10 @@ class PromptAgent(Agent):
         )
         return texts[0] if single else texts
 
-    def _open_source(self, env: Env | None = None, reward: Any = None) -> Any:
+    def _open_source(self, env: Env | None = None, reward: Any = None, env_args: Any = None) -> Any:
         """The run's own file gives its held-out prompts, and any other file all of its prompts."""
+        if env_args:
+            raise UsageError("grpo has no env for --env-args: put what the reward needs into the file.")
         if reward is None and isinstance(self._source, PromptSource):
             if env is None:
                 return self._source

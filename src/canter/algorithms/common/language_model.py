@@ -77,10 +77,7 @@ class LanguageModel(nn.Module):
         self.model, tokenizer = _from_pretrained(name)
         self.interface = TextInterface(tokenizer, self.model, chat_template)
         takes = inspect.signature(self.model.forward).parameters
-        self._cache_name = (
-            "cache" if "cache" in takes else "past_key_values"
-        )  # Renamed during transformers 5.
-        if self._cache_name not in takes:
+        if "cache" not in takes:
             raise UsageError(f"{name} keeps no cache of keys and values. Choose a transformer as --model.")
         self._last_only = {"logits_to_keep": 1} if "logits_to_keep" in takes else {}
         self.eval()
@@ -142,7 +139,7 @@ class LanguageModel(nn.Module):
         padded = torch.tensor([(-1,) * (width - len(prompt)) + prompt for prompt in places], device=device)
         seen = (padded >= 0).long()
         output = self._forward(padded.clamp(min=0), seen, None, **self._last_only)
-        if (cache := getattr(output, self._cache_name, None)) is None:
+        if (cache := getattr(output, "cache", None)) is None:
             raise UsageError(
                 f"{type(self.model).__name__} is not a decoder. Choose a causal model as --model."
             )
@@ -152,8 +149,8 @@ class LanguageModel(nn.Module):
 
     def _forward(self, tokens: Tensor, seen: Tensor, cache: Any, **options: Any) -> Any:
         positions = (seen.cumsum(1) - 1).clamp(min=0)[:, -tokens.shape[1] :]
-        options[self._cache_name] = cache
-        return self.model(tokens, attention_mask=seen, position_ids=positions, use_cache=True, **options)
+        options |= {"attention_mask": seen, "position_ids": positions}
+        return self.model(tokens, cache=cache, use_cache=True, **options)
 
 
 def _from_pretrained(name: str) -> tuple[Any, Any]:

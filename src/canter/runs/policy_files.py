@@ -1,0 +1,139 @@
+"""The last and the best policy of a run, on disk. `docs/runs.md` gives their format."""
+
+import contextlib
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import safetensors.torch
+import torch
+import xxhash
+
+from canter.core.atomic import atomic_write, require_disk_space
+from canter.core.errors import UsageError
+from canter.runs.config import FORMAT
+
+MODEL_FOLDERS = ("model", "best-model")  # Of a policy that has `save_pretrained`: the last, and the best.
+
+
+def checksum(tensors: Mapping[str, torch.Tensor], description: Any = None) -> str:
+    digest = xxhash.xxh3_64(json.dumps(description).encode())
+    for name, tensor in sorted(tensors.items()):
+        digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
+        if tensor.numel():
+            digest.update(tensor.detach().reshape(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
+class PolicyFiles:
+    """The part of a `RunFolder` that an agent is loaded from."""
+
+    path: Path
+
+    def policy_file(self, best: bool) -> Path:
+        return self.path / ("best.safetensors" if best else "policy.safetensors")
+
+    def save_policy(self, policy: Any, frames: int, best_return: float | None = None) -> None:
+        """Write the last policy or, with the return that it got, the best one.
+
+        One that has `save_pretrained` keeps its weights in a folder of its own, and the file only describes it.
+        """
+        best = best_return is not None
+        description = {"format": FORMAT, "frames": frames, "interface": policy.interface.to_json()}
+        description |= {"return": best_return} if best else {}
+        if not hasattr(policy, "save_pretrained"):
+            weights = policy.state_dict().items()
+            tensors = {
+                name: each.cpu().clone(memory_format=torch.contiguous_format) for name, each in weights
+            }
+            self._write_policy_file(best, description, tensors)
+            return
+        # Two files cannot be replaced at once. The description goes first, and also holds that of the old weights.
+        with contextlib.suppress(UsageError):
+            description["earlier"] = self._read_policy_file(best)[0]
+        with _replacing_model(policy, self.path / MODEL_FOLDERS[best]) as digest:
+            self._write_policy_file(best, description | {"model": digest}, {})
+
+    def _write_policy_file(self, best: bool, description: dict[str, Any], tensors: Any) -> None:
+        description["checksum"] = checksum(tensors, description)
+        with atomic_write(self.policy_file(best)) as file:
+            # One entry, because safetensors writes several in a changing order.
+            file.write(safetensors.torch.save(tensors, {"canter": json.dumps(description)}))
+
+    def read_policy(self, best: bool) -> tuple[dict[str, Any], dict[str, torch.Tensor] | None]:
+        """The interface and the weights; or None, where the interface names the `folder` that holds them."""
+        description, tensors = self._read_policy_file(best)
+        if "model" in description:
+            return description["interface"] | {"folder": str(self.path / MODEL_FOLDERS[best])}, None
+        return description["interface"], tensors
+
+    def best_return(self) -> float | None:
+        """The return of the best policy, which may be newer than the last checkpoint. None if it is lost."""
+        try:
+            return self._read_policy_file(best=True)[0].get("return")
+        except UsageError:
+            return None
+
+    def _read_policy_file(self, best: bool) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
+        path = self.policy_file(best)
+        if not path.is_file():
+            remedy = (
+                "Train with --eval-every to keep one." if best else f"`canter resume {self.path}` writes it."
+            )
+            raise UsageError(f"{self.path} has no {path.name}. {remedy}")
+        try:
+            with safetensors.safe_open(path, "pt") as file:
+                description = json.loads(file.metadata()["canter"])
+                tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+            if description["format"] <= FORMAT:
+                stored = description.pop("checksum", None)  # Early runs have none.
+                if stored is not None and stored != checksum(tensors, description):
+                    raise ValueError("it does not match its checksum")
+                if "model" in description:
+                    path = self.path / MODEL_FOLDERS[best]
+                    digest, earlier = _model_checksum(path), description.pop("earlier", {})
+                    description = description if description["model"] == digest else earlier
+                    if description.get("model") != digest:
+                        raise ValueError("its weights do not match their checksum")
+        except (safetensors.SafetensorError, FileNotFoundError, KeyError, TypeError, ValueError) as error:
+            remedy = "Leave out --best." if best else f"`canter resume {self.path}` writes it again."
+            raise UsageError(f"{path} is damaged ({error}). {remedy}") from None
+        if description["format"] > FORMAT:
+            raise UsageError(
+                f"{path} has format {description['format']}, and this canter reads up to {FORMAT}. Upgrade canter."
+            )
+        return description, tensors
+
+
+@contextlib.contextmanager
+def _replacing_model(policy: Any, folder: Path) -> Iterator[str]:
+    """Gives the checksum of weights that take the old ones' place after the block. No other file changes in a run."""
+    partial = folder.with_name(f".{folder.name}.partial")  # The run's lock makes it ours.
+    shutil.rmtree(partial, ignore_errors=True)
+    require_disk_space(folder.parent, sum(weight.nbytes for weight in policy.parameters()), str(folder))
+    try:
+        policy.save_pretrained(partial)
+        files = [path for path in partial.rglob("*") if path.is_file()]
+        for path in files:
+            shutil.copymode(partial / "config.json", path)  # safetensors lets only the owner read.
+            with path.open("ab") as file:
+                os.fsync(file.fileno())
+        yield _model_checksum(partial)
+        if not folder.exists():
+            partial.rename(folder)
+            return
+        for path in files:
+            (target := folder / path.relative_to(partial)).parent.mkdir(exist_ok=True)
+            path.replace(target)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def _model_checksum(folder: Path) -> str:
+    with (folder / "model.safetensors").open("rb") as file:
+        return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()  # type: ignore[arg-type]
