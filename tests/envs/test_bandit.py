@@ -82,6 +82,8 @@ def test_openml_goes_through_scikit_learn(monkeypatch):
         ([[[0.0], [np.nan]], [0, 1]], {}, r"\[1, 0\] is missing"),
         ([[["a"], ["b"]], [0, 1]], {}, "must be numbers"),
         ([ROWS, ROWS[:, 0] / 2], {}, "Row 1 .* no class"),
+        ([ROWS[:2], ["a", np.nan]], {}, "Row 1 .* no class"),
+        ([ROWS, LABELS], {"split_seed": None}, "split_seed must be a whole number"),
         ([ROWS, LABELS], {"split": "valid"}, "train, test or all"),
         ([ROWS, LABELS], {"split": "test", "test_fraction": 0}, "empty"),
     ],
@@ -97,3 +99,14 @@ def test_ppo_passes_90_percent_on_held_out_digits(tmp_path, capsys):
     agent = canter.load(json.loads(capsys.readouterr().out)["run"])
     held_out = DatasetBanditEnv("digits", split="test")
     assert np.mean(agent.act(held_out.features) == held_out.labels) > 0.9
+
+
+def test_held_out_rows_reach_only_the_evaluation_that_asks_for_them(train):
+    rows, labels = np.zeros((10, 1)), np.zeros(10, int)
+    held_out = DatasetBanditEnv(ROWS[:10], labels, split="test", split_seed=3).features[:, 0].astype(int)
+    rows[held_out], labels[held_out] = 1000, 1
+    arguments = {"dataset": rows.tolist(), "labels": labels.tolist(), "split_seed": 3}
+    agent = train("ppo", "canter.envs:DatasetBanditEnv", env_args=arguments, frames=2048)
+    assert agent.policy.mean.item() == 0
+    assert canter.evaluate(agent.run)["return"] == 1
+    assert canter.evaluate(agent.run, env_args={"split": "test"})["return"] == 0

@@ -48,3 +48,8 @@ def test_lazy_inputs_and_norms_are_each_agents_own():
 def test_a_wrong_count_of_agents_is_named():
     with pytest.raises(UsageError, match=r"\[\.\.\., 3, 4\]"):
         MultiAgentMLP(4, 2, 3, centralized=False, share_params=True)(torch.zeros(2, 4))
+
+
+def test_an_unknown_keyword_names_this_class():
+    with pytest.raises(TypeError, match=r"MultiAgentMLP .* 'dropuot'.*dropout"):
+        MultiAgentMLP(4, 2, 3, centralized=False, share_params=True, dropuot=0.1)

@@ -41,6 +41,8 @@ class DatasetBanditEnv(ArrayEnv):
             raise UsageError(f"split must be train, test or all: got {split!r}.")
         if not 0 <= test_fraction < 1:
             raise UsageError(f"test_fraction must be at least 0 and below 1: got {test_fraction}.")
+        if not isinstance(split_seed, int | np.integer) or split_seed < 0:  # None would split anew each time.
+            raise UsageError(f"split_seed must be a whole number, at least 0: got {split_seed!r}.")
         features, labels = _checked(*(_read(dataset) if labels is None else (dataset, labels)))
         order = np.random.default_rng(split_seed).permutation(len(labels))
         held_out = round(test_fraction * len(order))
@@ -112,6 +114,7 @@ def _dense(features: Any) -> np.ndarray:
 
 
 def _checked(features: Any, labels: Any) -> tuple[np.ndarray, np.ndarray]:
+    given = np.asarray(labels, object)  # Among text, NumPy would make a class of NaN.
     features, labels = _dense(features), np.asarray(labels)
     if features.ndim < 2 or not features.size or labels.shape != features.shape[:1]:
         raise UsageError(
@@ -122,8 +125,8 @@ def _checked(features: Any, labels: Any) -> tuple[np.ndarray, np.ndarray]:
         raise UsageError(
             f"The feature at {bad[0].tolist()} is missing or infinite. Fill it in, or drop the row."
         )
-    for row, label in enumerate(labels.tolist()):
-        if label is None or (isinstance(label, float) and not label.is_integer()):
+    for row, label in enumerate(given.tolist()):
+        if label is None or (isinstance(label, float | np.floating) and not label.is_integer()):
             raise UsageError(
                 f"Row {row} has the label {label}, which is no class. Drop the row, or bin the labels."
             )

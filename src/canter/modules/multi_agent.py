@@ -1,12 +1,13 @@
 """One MLP for each of several agents, computed together."""
 
+import inspect
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from canter.core.errors import UsageError
+from canter.core.errors import UsageError, suggest
 from canter.modules.mlp import MLP, LayerClass
 
 
@@ -35,6 +36,11 @@ class MultiAgentMLP(nn.Module):
         **kwargs: Any,
     ) -> None:
         super().__init__()
+        known = inspect.getfullargspec(MLP.__init__).kwonlyargs
+        for name in (name for name in kwargs if name not in known):
+            raise TypeError(
+                f"MultiAgentMLP got an unexpected keyword argument {name!r}.{suggest(name, known)}"
+            )
         if n_agents < 1:
             raise UsageError(f"n_agents must be at least 1: got {n_agents}.")
         self.n_agent_inputs, self.n_agent_outputs, self.n_agents = n_agent_inputs, n_agent_outputs, n_agents
