@@ -73,6 +73,21 @@ def test_advantages_are_those_of_each_agents_own_life(kind, critic, backend):
     )
 
 
+def test_a_state_with_no_fixed_shape_is_passed_over():
+    class WithText(WithState):
+        state_space = spaces.Text(9)
+
+    assert built(WithText, **BRIEF).task.view_size == built(Counters, **BRIEF).task.view_size
+
+
+def test_an_endless_episode_is_cut_off_in_evaluation(train, monkeypatch):
+    agent = train("mappo", Counters, frames=14, **BRIEF)
+    for module in ("evaluation", "teams"):
+        monkeypatch.setattr(f"canter.runs.{module}.LONGEST_EPISODE", 3)
+    with pytest.warns(UserWarning, match="13 of 13 episodes were cut off"):
+        assert canter.evaluate(agent, episodes=13)["eval_return/red"] == 3
+
+
 def test_absent_agents_reach_no_normaliser():
     env = functools.partial(Counters, ends={"red_1": (2, "terminated")}, joins={"blue": 3})
     mappo = built(env, num_envs=1, rollout_steps=4, gamma=0.5)

@@ -71,6 +71,12 @@ def test_a_flag_beats_the_file_which_beats_the_preset_which_beats_the_default(tr
     )
 
 
+def test_env_arguments_go_over_the_files_key_by_key(train, tmp_path):
+    (tmp_path / "a.toml").write_text("frames = 1\nnum_envs = 1\nenv-args = { g = 5, max_episode_steps = 9 }")
+    agent = train("a2c", "Pendulum-v1", config=tmp_path / "a.toml", env_args=["g=7"], eval_episodes=1)
+    assert agent.config.settings.env_args == {"g": 7, "max_episode_steps": 9}
+
+
 @pytest.mark.parametrize("value", ["8x8", "5", 5, 1e-3, None, True, (1, 2), ["SF", "FG"], "a=b", "true"])
 def test_env_arguments_survive_the_config_file(tmp_path, value):
     config = plan_run("ppo", env_source("CartPole-v1", {}), {"env_args": {"key": value}})[0]

@@ -8,24 +8,31 @@ from typing import Any, Literal
 from canter.algorithms.common.interface import Interface
 from canter.algorithms.common.on_policy import OnPolicy, OnPolicySettings
 from canter.algorithms.common.options import setting
+from canter.algorithms.common.policy_gradient import PolicyGradientSettings
 from canter.core.errors import UsageError
 from canter.core.record import Record
 from canter.objectives import ClipPPOLoss
 
-_FIGURES = ("loss_objective", "loss_critic", "entropy", "kl_approx", "clip_fraction", "grad_norm")
+FIGURES = ("loss_objective", "loss_critic", "entropy", "kl_approx", "clip_fraction", "grad_norm")
 
 
 @dataclass(frozen=True, kw_only=True)
-class PPOSettings(OnPolicySettings):
+class ClipSettings(PolicyGradientSettings):
+    """Those that MAPPO has too."""
+
     lr: float = 1e-3
     lr_schedule: Literal["constant", "linear"] = "linear"
     minibatch_size: int = setting(256, "steps in one update", at_least=1)
     epochs: int = setting(10, "passes over each batch", at_least=1)
     gae_lambda: float = setting(0.95, "λ of the advantage estimate", at_least=0, at_most=1)
     clip_epsilon: float = setting(0.2, "how far the ratio of probabilities may move from 1", above=0)
-    clip_schedule: Literal["constant", "linear"] = setting("constant", "linear falls to 0 over the run")
     entropy_coeff: float = setting(0.0, "weight of the entropy bonus", at_least=0)
     critic_coeff: float = setting(0.5, "weight of the critic's loss", at_least=0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PPOSettings(ClipSettings, OnPolicySettings):
+    clip_schedule: Literal["constant", "linear"] = setting("constant", "linear falls to 0 over the run")
     sequence_length: int = setting(
         32, "with --recurrent, the most steps that a gradient goes back", at_least=1
     )
@@ -61,17 +68,14 @@ class PPO(OnPolicy):
         return settings.minibatch_size
 
     def make_loss(self, policy: Any, critic: Any) -> ClipPPOLoss:
-        return ClipPPOLoss(
-            policy, critic, loss_critic_type="l2", log_explained_variance=False, **self.fused_options()
-        )
+        return clipped_loss(self.settings, policy, critic)
 
     def fused_options(self) -> dict[str, Any]:
-        names = ("clip_epsilon", "entropy_coeff", "critic_coeff", "normalize_advantage")
-        return {name: getattr(self.settings, name) for name in names}
+        return clip_options(self.settings)
 
     def update(self, batch: Record) -> dict[str, float]:
         settings = self.settings
-        self.objective.clip_epsilon = self.schedule(
+        self.learner.objective.clip_epsilon = self.schedule(
             settings.clip_epsilon, settings.clip_schedule, self._frames_before
         )
         steps_per_row = (
@@ -88,7 +92,17 @@ class PPO(OnPolicy):
             is_shared = settings.normalize_advantage and self.ranks.size > 1
             ready = self.standardized(columns, minibatches, unbiased=True) if is_shared else columns
             steps += [self.step(ready, rows) for rows in minibatches]
-        return self.summarize(steps, _FIGURES)
+        return self.summarize(steps, FIGURES)
+
+
+def clip_options(settings: ClipSettings) -> dict[str, Any]:
+    names = ("clip_epsilon", "entropy_coeff", "critic_coeff", "normalize_advantage")
+    return {name: getattr(settings, name) for name in names}
+
+
+def clipped_loss(settings: ClipSettings, policy: Any, critic: Any) -> ClipPPOLoss:
+    options = clip_options(settings)
+    return ClipPPOLoss(policy, critic, loss_critic_type="l2", log_explained_variance=False, **options)
 
 
 def _largest_divisor(number: int, limit: int) -> int:

@@ -129,9 +129,6 @@ def _print_trained(trained: Any, as_json: bool) -> None:
         summary = summary | totals | {"run": str(agents[0].run.parent), "return": median, "runs": runs}
     plays = ALGORITHMS[agents[0].config.algorithm].family == "games"
     command = "plot" if isinstance(trained, list) else "play" if plays else "eval"
-    print(
-        f"Next: canter {command} {shlex.quote(summary['run'])}",
-        file=text,
-    )
+    print(f"Next: canter {command} {shlex.quote(summary['run'])}", file=text)
     if as_json:
         print(json.dumps(summary))

@@ -57,11 +57,11 @@ class FusedPolicyGradient:
         self.critic_coeff = critic_coeff
         self.normalize_advantage = normalize_advantage
 
-    def update(self, batch: Record, rows: np.ndarray) -> dict[str, float]:
+    def update(self, batch: Record, rows: np.ndarray, view: np.ndarray | None = None) -> dict[str, float]:
         """Step on those `rows` of `batch`, and return the loss's figures from before the step.
 
         `batch` holds "observation" [n, d], "action" [n] or [n, a], "action_log_prob", "advantage" and
-        "value_target" ([n] or [n, 1]), and perhaps "action_mask" [n, a].
+        "value_target" ([n] or [n, 1]), and perhaps "action_mask" [n, a]. `view` holds only those `rows`.
         """
         observation, action, old_log_prob, advantage, value_target, mask = _minibatch(batch, rows)
 
@@ -79,7 +79,7 @@ class FusedPolicyGradient:
             figures = {"loss_objective": objective, "kl_approx": kl_approx, "clip_fraction": clip_fraction}
         self._actor.backward(self._head.backward(log_prob_grad, -float(self.entropy_coeff)))
 
-        value = self._critic.forward(observation)
+        value = self._critic.forward(with_view(observation, view))
         value_grad = np.empty_like(value)
         loss_critic = squared_error(value, value_target, float(self.critic_coeff), value_grad)
         self._critic.backward(value_grad)
@@ -90,6 +90,11 @@ class FusedPolicyGradient:
             "entropy": entropy,
             "grad_norm": self.optimizer.step(),
         }
+
+
+def with_view(observation: np.ndarray, view: np.ndarray | None) -> np.ndarray:
+    """A critic's input. A `view` [n, v] is what it sees and the actor does not."""
+    return observation if view is None else np.concatenate([observation, view], 1)
 
 
 def _minibatch(batch: Record, rows: np.ndarray) -> list[np.ndarray]:

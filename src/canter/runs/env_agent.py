@@ -101,13 +101,8 @@ class EnvAgent(Agent):
                 step = read()
             except (EnvOutputError, TypeError, IndexError):
                 continue
-            for key, array in step.items():
-                counts = interface.features.choices.get(key)
-                choices = None if counts is None else array.reshape(len(array), -1)
-                if not np.isfinite(array).all() or (
-                    choices is not None and ((choices < 0) | (choices >= counts)).any()
-                ):
-                    raise UsageError(f"The observation's {key!r} is not finite, or is outside {space}.")
+            if key := interface.features.misfit(step):
+                raise UsageError(f"The observation's {key!r} is not finite, or is outside {space}.")
             return step, batched
         found = (
             f"shape {list(observation.shape)}" if hasattr(observation, "shape") else repr(observation)[:80]

@@ -11,7 +11,7 @@ from canter.algorithms.common.interface import Interface
 from canter.algorithms.registry import algorithm_class, require_fit
 from canter.core.ranks import rank_count
 from canter.fused.threads import thread_count, usable_cores
-from canter.runs.machine import choose_backend, choose_device, require_memory
+from canter.runs.machine import placed, require_memory
 from canter.runs.scaling import evenly_spread
 
 if TYPE_CHECKING:
@@ -27,16 +27,9 @@ def plan_in_env(
     require_fit(algorithm, interface.actions.kind, source.offline)
     settings = kind.Settings(**kind.defaults_for(interface, chosen) | chosen)
 
-    obstacle = kind.why_not_fused(settings, interface)
-    device = choose_device(settings.device, needs_torch=obstacle is not None)
-    backend, reason = choose_backend(settings.backend, device, obstacle)
-    settings = evenly_spread(
-        dataclasses.replace(settings, device=device, backend=backend), source.rows_per_env
-    )
-    settings = kind.reconciled(settings, given)
-    neighbours = (
-        int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if rank_count() > 1 else 1
-    )  # Ranks on this machine.
+    settings, notes = placed(settings, kind.why_not_fused(settings, interface))
+    settings = kind.reconciled(evenly_spread(settings, source.rows_per_env), given)
+    neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if rank_count() > 1 else 1  # Ranks here.
     threads = min(_threads(kind, settings, interface), max(usable_cores() // neighbours, 1))
     settings = dataclasses.replace(settings, threads=settings.threads or threads)
 
@@ -46,9 +39,7 @@ def plan_in_env(
         require_memory(4 * _COPIES_OF_WEIGHTS * 3 * settings.memory_size**2, "--memory-size")
     here = dataclasses.replace(settings, num_envs=settings.num_envs // rank_count() * neighbours)
     require_memory(*kind.memory_needed(here, interface))
-    if ray := getattr(
-        settings, "ray", None
-    ):  # An actor steps its envs itself, and perhaps on another machine.
+    if ray := getattr(settings, "ray", None):  # An actor steps its envs itself, perhaps on another machine.
         here = dataclasses.replace(here, workers=0)
     if ray in (None, "local"):
         require_memory(source.least_memory(here), "--num-envs or --workers")
@@ -56,7 +47,7 @@ def plan_in_env(
         warnings.warn(
             "--warmup-frames is no less than --frames, so this run will learn nothing.", stacklevel=5
         )
-    return settings, [note for note in (source.note(here), reason) if note]
+    return settings, [note for note in (source.note(here), *notes) if note]
 
 
 def _threads(kind: Any, settings: Any, interface: Interface) -> int:

@@ -1,7 +1,7 @@
 """Scores a policy on whole episodes."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -24,36 +24,43 @@ _STEPS_PER_CHUNK = 20
 # In an env with no known time limit, a deterministic policy could go round in circles for ever.
 LONGEST_EPISODE = 10_000
 
+_Ended = tuple[int, np.ndarray, int]  # An episode's row, its returns and its length.
+
 
 def episode_returns(
     policy: Policy, source: "EnvSource", episodes: int, seed: int, recorder: Any = None
 ) -> list[float]:
-    """The returns of `episodes` deterministic episodes in the real env.
-
-    Each env plays a number of episodes that is fixed beforehand. Taking the first ones to end instead would
-    favour short episodes. A `Recorder` is told of each episode whether it counts.
-    """
+    """The returns of `episodes` deterministic episodes in the real env."""
     require_same_interface(policy.interface, source)
     with private_streams(seed), source.make_batch(min(episodes, _MOST_ENVS)) as base:
         watched = base if recorder is None else TransformedEnv(base, recorder, auto_unwrap=False)
-        env = evaluation_env(watched, policy, source, seed)
-        wanted = [(episodes + row) // env.num_rows for row in range(env.num_rows)]
-        returns: list[list[float]] = [[] for _ in wanted]
-        missing, cut_short = episodes, 0
-        for row, total, length in _ended_episodes(policy, FlatCollector(env)):
-            counts = len(returns[row]) < wanted[row]
-            if recorder is not None:
-                recorder.close_episode(row, keep=counts)
-            if counts:
-                returns[row].append(total)
-                cut_short += length == LONGEST_EPISODE and not source.has_time_limit
-                if not (missing := missing - 1):
-                    break
+        ended = ended_episodes(evaluation_env(watched, policy, source, seed), acting(policy))
+        return fixed_shares(ended, base.num_rows, episodes, source.has_time_limit, recorder)[:, 0].tolist()
+
+
+def fixed_shares(
+    ended: Iterator[_Ended], rows: int, episodes: int, has_time_limit: bool = False, recorder: Any = None
+) -> np.ndarray:
+    """The returns of that many episodes, of which each of the `rows` envs plays a share fixed beforehand.
+
+    Taking the first ones to end would favour short episodes. A `Recorder` is told whether each one counts.
+    """
+    returns: list[list[np.ndarray]] = [[] for _ in range(rows)]
+    missing, cut_short = episodes, 0
+    while missing:
+        row, total, length = next(ended)
+        counts = len(returns[row]) < (episodes + row) // rows
+        if recorder is not None:
+            recorder.close_episode(row, keep=counts)
+        if counts:
+            returns[row].append(total)
+            missing -= 1
+            cut_short += length == LONGEST_EPISODE and not has_time_limit
     if cut_short:
         warnings.warn(
-            f"{cut_short} of {episodes} episodes were cut off after {LONGEST_EPISODE:,} steps.", stacklevel=2
+            f"{cut_short} of {episodes} episodes were cut off after {LONGEST_EPISODE:,} steps.", stacklevel=3
         )
-    return [total for row in returns for total in row]
+    return np.array([total for row in returns for total in row])
 
 
 def evaluation_env(base: EnvBase, policy: Policy, source: "EnvSource", seed: int) -> EnvBase:
@@ -97,15 +104,17 @@ def acting(policy: Policy) -> FlatPolicy:
     return act
 
 
-def _ended_episodes(policy: Policy, collector: FlatCollector) -> Iterator[tuple[int, float, int]]:
-    """The row, return and length of each episode, as it ends."""
-    act = acting(policy)
-    totals, lengths = np.zeros(collector.env.num_rows), np.zeros(collector.env.num_rows, int)
+def ended_episodes(
+    env: EnvBase, act: FlatPolicy, rewards: Callable[[Record], Any] = lambda steps: steps["next", "reward"]
+) -> Iterator[_Ended]:
+    """Each episode, as it ends. `rewards` picks the `[rows, time, kinds]` that its returns sum."""
+    collector, lengths = FlatCollector(env), np.zeros(env.num_rows, int)
+    totals = np.zeros((env.num_rows, 1))
     while True:
         chunk = collector.collect(act, _STEPS_PER_CHUNK)
-        for reward, done in zip(chunk["next", "reward"].T[0], chunk["next", "done"].T[0], strict=True):
-            totals += reward
+        for reward, done in zip(rewards(chunk).swapaxes(0, 1), chunk["next", "done"].T[0], strict=True):
+            totals = totals + reward
             lengths += 1
             for row in done.nonzero()[0].tolist():
-                yield row, float(totals[row]), int(lengths[row])
+                yield row, totals[row].copy(), int(lengths[row])
                 totals[row] = lengths[row] = 0

@@ -18,7 +18,7 @@ from canter.core.seeding import derive_seed
 from canter.fused.threads import usable_cores
 from canter.runs.agent import Agent
 from canter.runs.imports import import_callable, is_import_path, users_code
-from canter.runs.machine import choose_backend, choose_device, require_memory
+from canter.runs.machine import placed, require_memory
 from canter.runs.source import PYTHON_CALLABLE, Source, summary
 from canter.search import (
     PUCT,
@@ -68,24 +68,16 @@ class GameSource(Source):
                 f"--architecture conv needs planes of a board, and {self.name} is observed with the shape "
                 f"{self.game.observation_shape}. Use --architecture mlp."
             )
-        device = choose_device(settings.device, needs_torch=convolves)
-        backend, reason = choose_backend(
-            settings.backend, device, "convolutions need autograd" if convolves else None
-        )
+        settings, notes = placed(settings, "convolutions need autograd" if convolves else None)
         workers = settings.workers
         if workers is None:
             most = min(usable_cores(), _MOST_DEFAULT_WORKERS, settings.num_envs // _LEAST_GAMES_PER_WORKER)
-            workers = most if most > 1 and device == "cpu" else 0
+            workers = most if most > 1 and settings.device == "cpu" else 0
         workers = min(workers, settings.num_envs)
         threads = settings.threads or (usable_cores() if convolves and not workers else 1)
-        settings = dataclasses.replace(
-            settings, device=device, backend=backend, workers=workers, threads=threads
-        )
+        settings = dataclasses.replace(settings, workers=workers, threads=threads)
         self._require_memory(settings)
-        return settings, [reason] if reason else []
-
-    def thread_limits(self, algorithm: str, settings: Any) -> tuple[int, int]:
-        return (settings.threads, 1) if settings.backend == "fused" else (1, settings.threads)
+        return settings, notes
 
     def make_task(self, settings: Any) -> SelfPlay:
         return SelfPlay(self.game, settings)

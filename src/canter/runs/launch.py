@@ -43,7 +43,7 @@ def train(
     Args:
         env: a name as `canter train` takes it, or a callable that makes a Gymnasium or canter env.
         out: the run's folder; by default a new one under `runs/`.
-        config: a TOML file of settings, which keywords override.
+        config: a TOML file of settings, which keywords override; `env_args` do so key by key.
         seeds: train once for each, one after another, into `out/seed-N`.
         network: your own torso: a module, a callable that makes one, or the `module:callable` name of that.
         callback: called with each row of metrics. It stops the run by returning False.
@@ -58,8 +58,10 @@ def train(
                 f"network= takes a module, a callable or a module:callable name, not {network!r}."
             )
         settings["network"] = network if isinstance(network, str) else PYTHON_OBJECT
-    given = read_config_file(Path(config).expanduser(), algorithm) if config else {}
-    given |= read_options(kind.Settings, settings, algorithm)
+    in_file = read_config_file(Path(config).expanduser(), algorithm) if config else {}
+    given = in_file | read_options(kind.Settings, settings, algorithm)
+    if "env_args" in in_file:
+        given["env_args"] = in_file["env_args"] | given["env_args"]
     if callable(settings.get("reward")):  # Reading it made text of it.
         given["reward"] = settings["reward"]
     seed_list = None if seeds is None else _checked_seeds(kind, seeds, settings)

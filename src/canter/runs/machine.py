@@ -1,13 +1,18 @@
 """What this machine offers a run: memory, a device and a backend."""
 
+import dataclasses
 import shutil
 import sys
+from typing import Any
 
 import torch
 
 from canter.core.atomic import describe_bytes
 from canter.core.errors import UsageError
 from canter.data.storages.memory import memory_limit
+
+_LEAST_BYTES_PER_ENV = 10_000  # Of one that is a Python object of its own.
+_LEAST_BYTES_PER_WORKER = 30_000_000
 
 
 def require_memory(size: int, flags: str) -> None:
@@ -16,6 +21,18 @@ def require_memory(size: int, flags: str) -> None:
             f"The run would need about {describe_bytes(size)} of memory, "
             f"and there are {describe_bytes(limit)}. Lower {flags}."
         )
+
+
+def least_env_memory(objects: int, settings: Any) -> int:
+    """The bytes that so many env objects and the run's workers take at the very least."""
+    return objects * _LEAST_BYTES_PER_ENV + min(settings.workers, settings.num_envs) * _LEAST_BYTES_PER_WORKER
+
+
+def placed(settings: Any, obstacle: str | None) -> tuple[Any, list[str]]:
+    """`settings` with a device and a backend, and any note on why that is not the fused one."""
+    device = choose_device(settings.device, needs_torch=obstacle is not None)
+    backend, reason = choose_backend(settings.backend, device, obstacle)
+    return dataclasses.replace(settings, device=device, backend=backend), [reason] if reason else []
 
 
 def choose_device(name: str, needs_torch: bool) -> str:

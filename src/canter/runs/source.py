@@ -36,7 +36,7 @@ class Source(ABC):
 
     def thread_limits(self, algorithm: str, settings: Any) -> tuple[int, int]:
         """The sizes of NumPy's BLAS pool and of torch's, for as long as the run lasts."""
-        return 1, settings.threads
+        return (settings.threads, 1) if settings.backend == "fused" else (1, settings.threads)
 
     @abstractmethod
     def make_task(self, settings: Any) -> Any:

@@ -21,11 +21,10 @@ from canter.runs.adoption import adopt
 from canter.runs.env_planning import plan_in_env
 from canter.runs.evaluation import episode_returns
 from canter.runs.imports import import_callable, is_import_path, users_code, wrong_family
+from canter.runs.machine import least_env_memory
 from canter.runs.source import PYTHON_CALLABLE, Source, summary
 
-_LEAST_BYTES_PER_ENV = 10_000  # Of one that is a Python object of its own.
 _LEAST_BYTES_PER_EMULATOR = 300_000
-_LEAST_BYTES_PER_WORKER = 30_000_000
 
 
 class EnvSource(Source):
@@ -86,8 +85,7 @@ class EnvSource(Source):
     def least_memory(self, settings: Settings) -> int:
         """The bytes that the envs of `make_task` take at the very least."""
         objects = 0 if self._is_one_object(settings) else settings.num_envs // self.rows_per_env
-        processes = min(settings.workers, settings.num_envs)
-        return objects * _LEAST_BYTES_PER_ENV + processes * _LEAST_BYTES_PER_WORKER
+        return least_env_memory(objects, settings)
 
     def _is_one_object(self, settings: Settings) -> bool:
         return self.offline or self._sizes_itself

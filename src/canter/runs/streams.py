@@ -1,31 +1,9 @@
-"""The global random streams, which torch modules and users' envs draw from."""
+"""Keeps a run's random draws apart from its caller's."""
 
 import contextlib
-import random
 from collections.abc import Iterator
-from typing import Any
 
-import numpy as np
-import torch
-
-from canter.core.seeding import derive_seed
-
-
-def save_streams() -> dict[str, Any]:
-    return {
-        "python": random.getstate(),
-        "numpy": np.random.get_state(legacy=False),
-        "torch": torch.get_rng_state(),
-        "cuda": torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else [],
-    }
-
-
-def load_streams(state: dict[str, Any]) -> None:
-    random.setstate(state["python"])
-    np.random.set_state(state["numpy"])
-    torch.set_rng_state(state["torch"])
-    if state["cuda"] and torch.cuda.is_available():
-        torch.cuda.set_rng_state_all(state["cuda"][: torch.cuda.device_count()])
+from canter.core.process_streams import load_streams, save_streams, seed_process
 
 
 @contextlib.contextmanager
@@ -34,9 +12,7 @@ def private_streams(seed: int | None = None) -> Iterator[None]:
     outer = save_streams()
     try:
         if seed is not None:
-            random.seed(derive_seed(seed, "python"))
-            np.random.seed(derive_seed(seed, "numpy"))
-            torch.manual_seed(derive_seed(seed, "torch"))
+            seed_process(seed, python_label="python")
         yield
     finally:
         load_streams(outer)

@@ -3,18 +3,16 @@
 import dataclasses
 import functools
 import re
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
-from canter.algorithms.common.env_algorithm import bytes_per_step
+from canter.algorithms.common.env_algorithm import EnvAlgorithm, bytes_per_step
 from canter.algorithms.common.features import Features
 from canter.algorithms.common.team import AGENT, Group, Roster, TeamPolicy
 from canter.algorithms.common.team_task import TeamTask, earned
 from canter.algorithms.mappo import MAPPOSettings
-from canter.collectors.flat import FlatCollector
 from canter.core.errors import UsageError
 from canter.core.record import Record
 from canter.core.seeding import derive_seed
@@ -26,19 +24,16 @@ from canter.fused.threads import thread_count, usable_cores
 from canter.runs.agent import Agent, Env
 from canter.runs.config import RunConfig
 from canter.runs.env_agent import EnvAgent
-from canter.runs.evaluation import LONGEST_EPISODE, acting
+from canter.runs.evaluation import LONGEST_EPISODE, acting, ended_episodes, fixed_shares
 from canter.runs.folder import RunFolder
 from canter.runs.imports import import_callable, is_import_path, users_code
-from canter.runs.machine import choose_backend, choose_device, require_memory
+from canter.runs.machine import least_env_memory, placed, require_memory
 from canter.runs.petting_zoo_ids import make_registered, registered_id
 from canter.runs.source import PYTHON_CALLABLE, Source, summary
 from canter.runs.streams import private_streams
 
 _MOST_EVALUATION_ENVS = 10
-_STEPS_PER_CHUNK = 25
 _BYTES_PER_WEIGHT = 64  # Two networks, each with gradients, two moments and copies.
-_LEAST_BYTES_PER_ENV = 10_000
-_LEAST_BYTES_PER_WORKER = 30_000_000
 
 
 class _TeamEnv(PettingZooWrapper):
@@ -75,30 +70,19 @@ class TeamSource(Source):
                 "A central critic reads the env's state() or the agents' vectors, and cannot read their images. "
                 "Give the env a state() with a state_space of vectors, or use --critic independent."
             )
-        obstacle = (
-            "your own torso needs autograd" if settings.network else "images need convolutions" * images
-        )
-        device = choose_device(settings.device, needs_torch=bool(obstacle))
-        backend, reason = choose_backend(settings.backend, device, obstacle or None)
+        obstacles = (EnvAlgorithm.why_not_fused(settings, group.interface) for group in groups)
+        settings, notes = placed(settings, next(filter(None, obstacles), None))
 
         step = sum(len(group.agents) * (bytes_per_step(group.interface) + 16) for group in groups)
         widths = [step // 4, *settings.hidden, 1]  # Of a central critic, which is the widest network.
         require_memory(_BYTES_PER_WEIGHT * len(groups) * int(np.dot(widths[:-1], widths[1:])), "--hidden")
         require_memory(6 * step * settings.num_envs * settings.rollout_steps, "--num-envs or --rollout-steps")
-        workers = min(settings.workers, settings.num_envs)
-        require_memory(
-            settings.num_envs * _LEAST_BYTES_PER_ENV + workers * _LEAST_BYTES_PER_WORKER,
-            "--num-envs or --workers",
-        )
+        require_memory(least_env_memory(settings.num_envs, settings), "--num-envs or --workers")
         threads = settings.threads or (
             usable_cores() if images else thread_count(widths, settings.minibatch_size)
         )
-        notes = ["Groups: " + ", ".join(f"{group.name} ({len(group.agents)})" for group in groups) + "."]
-        planned = dataclasses.replace(settings, device=device, backend=backend, threads=threads)
-        return planned, [*notes, reason] if reason else notes
-
-    def thread_limits(self, algorithm: str, settings: Any) -> tuple[int, int]:
-        return (settings.threads, 1) if settings.backend == "fused" else (1, settings.threads)
+        named = ", ".join(f"{group.name} ({len(group.agents)})" for group in groups)
+        return dataclasses.replace(settings, threads=threads), [f"Groups: {named}.", *notes]
 
     def make_batch(self, rows: int, workers: int = 0, state: bool = False) -> EnvBase:
         make = functools.partial(self._make, state)
@@ -150,9 +134,8 @@ class TeamAgent(Agent):
                 and isinstance(own, Mapping)
                 and MASK in own
             ):
-                legal = np.asarray(own[MASK], bool) | ~np.any(
-                    own[MASK]
-                )  # A last observation may allow nothing.
+                # A last observation may allow nothing.
+                legal = np.asarray(own[MASK], bool) | ~np.any(own[MASK])
             try:
                 acted = player.act({"observation": own, AGENT: slot}, mask=legal, deterministic=deterministic)
             except UsageError as error:
@@ -190,9 +173,9 @@ def _make_env(name: str, maker: Any, env_args: dict[str, Any], share: bool, stat
 def _has_vector_state(env: _TeamEnv) -> bool:
     try:
         space, _ = env.state_space, env.state()
-    except (AttributeError, NotImplementedError):
+        return not Features(SpaceCodec(space, "state", True).spec.leaves(), None).image_scales
+    except (AttributeError, NotImplementedError, UsageError):  # The last, for a space with no fixed shape.
         return False
-    return not Features(SpaceCodec(space, "state", True).spec.leaves(), None).image_scales
 
 
 def _described(roster: Roster) -> str:
@@ -204,7 +187,7 @@ def _described(roster: Roster) -> str:
 
 
 def _returns(policy: TeamPolicy, env: EnvBase, episodes: int) -> np.ndarray:
-    """`[episodes, groups]`. Each env's share is fixed beforehand, or short episodes would be favoured."""
+    """`[episodes, groups]`, each the mean over the group's agents."""
     groups, policies = policy.interface.groups, [acting(own) for own in policy.groups]
 
     def act(step: Record) -> Record:
@@ -215,19 +198,7 @@ def _returns(policy: TeamPolicy, env: EnvBase, episodes: int) -> np.ndarray:
             )
         return actions
 
-    collector, rows = FlatCollector(env), env.num_rows
-    wanted, totals = (episodes + np.arange(rows)) // rows, np.zeros((rows, len(groups)))
-    returns = []
-    while wanted.any():
-        chunk = collector.collect(act, _STEPS_PER_CHUNK)
-        rewards = np.concatenate([earned(chunk, group.name).mean(2) for group in groups], 2)
-        for time in range(_STEPS_PER_CHUNK):
-            totals += rewards[:, time]
-            done = chunk["next", "done"][:, time, 0]
-            counted = done & (wanted > 0)
-            if (chunk["next", "step_count"][counted, time] == LONGEST_EPISODE).any():
-                warnings.warn(f"An episode was cut off after {LONGEST_EPISODE:,} steps.", stacklevel=2)
-            returns.extend(totals[counted])
-            wanted -= counted
-            totals[done] = 0
-    return np.array(returns)
+    def rewards(steps: Record) -> np.ndarray:
+        return np.concatenate([earned(steps, group.name).mean(2) for group in groups], 2)
+
+    return fixed_shares(ended_episodes(env, act, rewards), env.num_rows, episodes)

@@ -12,13 +12,14 @@ import torch
 
 from canter.algorithms.common.algorithm import Algorithm
 from canter.core.errors import UsageError
+from canter.core.process_streams import load_streams, save_streams
 from canter.core.ranks import ALONE, Ranks
 from canter.runs.folder import RunFolder
 from canter.runs.progress import Reporter
 from canter.runs.scaling import own_part, with_other_ranks
 from canter.runs.signals import deferred_interrupts
 from canter.runs.source import Source
-from canter.runs.streams import load_streams, private_streams, save_streams
+from canter.runs.streams import private_streams
 
 Callback = Callable[[dict[str, Any]], object]
 

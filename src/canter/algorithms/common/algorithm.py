@@ -98,3 +98,22 @@ class Algorithm(ABC):
                     "Use the same kind of algorithm, env and --hidden as the saved run."
                 )
         self.networks.load_state_dict(theirs)
+
+
+class NormalizingAlgorithm(Algorithm):
+    """Its task also has `normalizers()`, running moments by name, which belong to what was learned."""
+
+    def state_dict(self) -> dict[str, Any]:
+        normalizers = {name: moments.state_dict() for name, moments in self.task.normalizers().items()}
+        return super().state_dict() | {"normalizers": normalizers}
+
+    def start_from(self, state: dict[str, Any]) -> None:
+        super().start_from(state)
+        ours, theirs = self.task.normalizers(), state["normalizers"]
+        if any(name.startswith("observation") for name in ours.keys() ^ theirs.keys()):
+            raise UsageError(
+                "The saved networks do not fit: set --normalize-observations as in the saved run, "
+                "and use the same kind of env."
+            )
+        for name in ours.keys() & theirs.keys():
+            ours[name].load_state_dict(theirs[name])

@@ -7,15 +7,14 @@ from typing import Any, ClassVar
 import numpy as np
 
 from canter.algorithms.common.actors import ActorNetwork
-from canter.algorithms.common.algorithm import Algorithm
+from canter.algorithms.common.algorithm import NormalizingAlgorithm
 from canter.algorithms.common.interface import Interface
 from canter.algorithms.common.policy import Policy
 from canter.algorithms.common.settings import Settings
 from canter.algorithms.common.task import Task
-from canter.core.errors import UsageError
 
 
-class EnvAlgorithm(Algorithm):
+class EnvAlgorithm(NormalizingAlgorithm):
     """Its class methods let a run be planned for an env's `Interface` before anything is built."""
 
     Settings: ClassVar[type[Settings]]
@@ -78,25 +77,7 @@ class EnvAlgorithm(Algorithm):
         return "images need convolutions" if interface.features.image_scales else None
 
     def policy(self) -> Policy:
-        moments = self.task.observation_moments
-        policy = Policy(self.task.interface, self.actor, moments is not None)
-        if moments:
-            policy.take_statistics(moments)
-        return policy
-
-    def state_dict(self) -> dict[str, Any]:
-        normalizers = {name: moments.state_dict() for name, moments in self.task.normalizers().items()}
-        return super().state_dict() | {"normalizers": normalizers}
-
-    def start_from(self, state: dict[str, Any]) -> None:
-        super().start_from(state)
-        normalizers = self.task.normalizers()
-        if ("observation" in normalizers) != ("observation" in state["normalizers"]):
-            raise UsageError(
-                "The saved networks do not fit: set --normalize-observations as in the saved run."
-            )
-        for name in normalizers.keys() & state["normalizers"].keys():
-            normalizers[name].load_state_dict(state["normalizers"][name])
+        return Policy.trained(self.task.interface, self.actor, self.task.observation_moments)
 
 
 def bytes_per_step(interface: Interface) -> int:

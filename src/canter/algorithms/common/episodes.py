@@ -50,9 +50,11 @@ class RewardScaler:
         self._running = np.zeros(rows)
         self.moments = RunningMoments(())
 
-    def observe(self, reward: np.ndarray, done: np.ndarray) -> None:
-        """Take in `[rows, time, 1]` arrays."""
-        self.moments.update(_discounted_sums(reward, done, self._gamma, self._running))
+    def observe(self, reward: np.ndarray, done: np.ndarray, counted: np.ndarray | None = None) -> None:
+        """Take in `[rows, time, 1]` arrays. Only the sums at the `counted` steps reach the statistics."""
+        sums = _discounted_sums(reward, done, self._gamma, self._running)
+        if counted is None or len(sums := sums[counted.ravel()]):
+            self.moments.update(sums)
 
     def scale(self, reward: np.ndarray) -> np.ndarray:
         deviation = float(self.moments.deviation(0.0))

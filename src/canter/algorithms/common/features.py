@@ -64,6 +64,15 @@ class Features:
             features["action_mask"] = record[self._mask_key] != 0
         return features
 
+    def misfit(self, record: Record) -> Key | None:
+        """The first key whose array is not finite, or holds a choice outside its space."""
+        for key, array in record.items():
+            counts = self.choices.get(key)
+            rows = array if counts is None else array.reshape(-1, len(counts))
+            if not (np.isfinite(rows) if counts is None else (rows >= 0) & (rows < counts)).all():
+                return key
+        return None
+
     def _vector(self, key: Key, array: Array) -> Array:
         if array.ndim != 2:
             array = array.reshape((-1, self._vectors[key].shape.numel()))

@@ -1,6 +1,6 @@
 """Updates by autograd: the torch and compile backends."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -75,13 +75,18 @@ def make_optimizer(parameters: Iterable[nn.Parameter], lr: float, settings: RunS
     return TorchAdam(parameters, lr, settings)
 
 
+def backpropagate(figures: Mapping[str, Tensor], optimizers: Iterable[TorchAdam]) -> dict[str, Tensor]:
+    """Fill the gradients of the sum of the figures whose names start with "loss". Returns all, detached."""
+    first, *others = (term for name, term in figures.items() if name.startswith("loss"))
+    for optimizer in optimizers:
+        optimizer.zero_grad()
+    sum(others, first).backward()
+    return {name: figure.detach() for name, figure in figures.items()}
+
+
 def minimize(loss: nn.Module, optimizer: TorchAdam, batch: TensorDictBase) -> dict[str, Tensor]:
     """One step on the sum of the loss's terms. Returns its figures."""
-    figures = dict(loss(batch).items())
-    first, *others = (term for name, term in figures.items() if name.startswith("loss"))
-    optimizer.zero_grad()
-    sum(others, first).backward()
-    return {name: figure.detach() for name, figure in figures.items()} | {"grad_norm": optimizer.step()}
+    return backpropagate(dict(loss(batch).items()), [optimizer]) | {"grad_norm": optimizer.step()}
 
 
 def compiled_if_asked(

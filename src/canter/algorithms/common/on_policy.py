@@ -1,6 +1,5 @@
 """What PPO, A2C and REINFORCE share: an actor and a critic that learn from each rollout and then drop it."""
 
-import functools
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -8,42 +7,34 @@ from typing import Any
 
 import numpy as np
 import torch
-from tensordict.nn import TensorDictSequential
 
-from canter.algorithms.common.actors import ActorNetwork, CategoricalActor, GaussianActor
+from canter.algorithms.common.actors import ActorNetwork
 from canter.algorithms.common.env_algorithm import EnvAlgorithm, bytes_per_step
 from canter.algorithms.common.interface import Interface
-from canter.algorithms.common.learner import compiled_if_asked, make_optimizer, minimize
-from canter.algorithms.common.networks import initialize_orthogonally, make_head
 from canter.algorithms.common.options import setting
-from canter.algorithms.common.settings import Settings
+from canter.algorithms.common.policy_gradient import (
+    ROWS_PER_EVALUATION,
+    PolicyGradient,
+    PolicyGradientSettings,
+    explained_variance,
+    mean_figures,
+    merged,
+    stochastic_actor,
+)
 from canter.algorithms.common.task import Task
 from canter.core import arrays
 from canter.core.ranks import ALONE, Ranks
-from canter.core.record import FlatPolicy, Record, next_key, wrap
+from canter.core.record import Record, next_key, wrap
 from canter.envs import InitTracker
-from canter.fused.acting import CategoricalActing, GaussianActing
-from canter.fused.mlp import FusedMLP
-from canter.fused.policy_gradient import FusedPolicyGradient
-from canter.modules import ActorValueOperator, ValueOperator, set_recurrent_mode
 from canter.objectives.statistics import log_prob
 from canter.objectives.step import Step
 from canter.objectives.value.functional import generalized_advantage_estimate
 
-_ROWS_PER_EVALUATION = 512  # Of the critic, so that a rollout of images never lies in memory as floats.
 _LEAST_DEVIATION = 1e-6  # Of advantages, as in ClipPPOLoss.
 
 
 @dataclass(frozen=True, kw_only=True)
-class OnPolicySettings(Settings):
-    num_envs: int = 16
-    adam_eps: float = 1e-5
-    max_grad_norm: float | None = 0.5
-    rollout_steps: int = setting(128, "steps of each env in a batch", at_least=1)
-    normalize_advantage: bool = setting(True, "standardise the advantages of each update")
-    initial_log_std: float = setting(
-        0.0, "first log deviation of actions, whose range is ±1", at_least=-10, at_most=5
-    )
+class OnPolicySettings(PolicyGradientSettings):
     recurrent: bool = setting(False, "give the networks a GRU, for envs that need memory")
     memory_size: int = setting(64, "width of the GRU", at_least=1)
     ray: str | None = setting(
@@ -52,54 +43,22 @@ class OnPolicySettings(Settings):
 
 
 class OnPolicy(EnvAlgorithm):
-    """The actor and the critic are separate MLPs, behind one shared torso and memory where there are any."""
-
     ranks = ALONE
 
     def __init__(self, settings: Any, task: Task, network: Any) -> None:
         super().__init__(settings, task, network)
         actor = self.actor
-        self.critic = initialize_orthogonally(make_head(actor.width, 1, settings), 1.0).to(settings.device)
-        self.networks["critic"] = self.critic
-        self.optimizer = self.parts["optimizer"] = make_optimizer(
-            self.networks.parameters(), settings.lr, settings
-        )
+        self.learner = PolicyGradient(actor, settings, self.rng, self.make_loss, self.fused_options())
+        self.critic = self.networks["critic"] = self.learner.critic
+        self.optimizer = self.parts["optimizer"] = self.learner.optimizer
         self._input_keys = list(task.interface.features.keys)
         if actor.memory:
             task.env.append_transform(InitTracker()).append_transform(actor.memory.make_tensordict_primer())
             self._input_keys += ["is_init", "recurrent_state"]
 
-        log_std = getattr(actor, "log_std", None)
-        self._acting: FlatPolicy = actor.flat_policy(explore=True)
-        if settings.device == "cpu" and not actor.trunk():
-            self._acting = (
-                CategoricalActing(actor.head, self.rng)
-                if log_std is None
-                else GaussianActing(actor.head, log_std, self.rng)
-            )
-        self.objective: Any  # Holds the coefficients, which a schedule may change.
-        if settings.backend == "fused":
-            self.objective = FusedPolicyGradient(
-                actor.head, self.critic, log_std, self.optimizer, **self.fused_options()
-            )
-            self._fused_critic = FusedMLP(self.critic)
-        else:
-            policy, self._value_module = self._modules()
-            self.objective = self.make_loss(policy, self._value_module)
-            self._minimize = compiled_if_asked(
-                functools.partial(minimize, self.objective, self.optimizer), settings
-            )
-
     @classmethod
     def make_actor(cls, settings: Any, interface: Interface, network: Any) -> ActorNetwork:
-        memory_size = settings.memory_size * settings.recurrent
-        actor: ActorNetwork
-        if interface.actions.discrete:
-            actor = CategoricalActor(interface, settings, network, memory_size)
-        else:
-            actor = GaussianActor(interface, settings, network, memory_size, settings.initial_log_std)
-        initialize_orthogonally(actor.head, 0.01)
-        return actor
+        return stochastic_actor(settings, interface, network, settings.memory_size * settings.recurrent)
 
     @classmethod
     def rows_per_update(cls, settings: Any) -> int:
@@ -134,7 +93,7 @@ class OnPolicy(EnvAlgorithm):
         self.ranks, self.optimizer.share = ranks, ranks.average
         weights = ranks.led(lambda: {name: value.cpu() for name, value in self.networks.state_dict().items()})
         self.networks.load_state_dict(weights)
-        self.objective.normalize_advantage = False  # That takes the rows of all ranks: see `standardized`.
+        self.learner.objective.normalize_advantage = False  # `standardized` takes the rows of all ranks.
 
     def standardized(self, columns: Record, minibatches: Sequence[np.ndarray], unbiased: bool) -> Record:
         """`columns` with the advantages of each minibatch standardised over its rows on all ranks."""
@@ -150,7 +109,7 @@ class OnPolicy(EnvAlgorithm):
         self._frames_before = self.frames
         self.optimizer.lr = self.schedule(self.settings.lr, self.settings.lr_schedule, self.frames)
         self.networks.eval()
-        return self.task.collect(self._acting, self.settings.rollout_steps)
+        return self.task.collect(self.learner.acting, self.settings.rollout_steps)
 
     def with_advantages(self, batch: Record, lmbda: float, sequence_length: int) -> Record:
         """What an update reads, with `advantage` and `value_target`.
@@ -158,7 +117,7 @@ class OnPolicy(EnvAlgorithm):
         Rows are single steps, or for a recurrent network sequences of `sequence_length` steps.
         """
         done, terminated = batch["next", "done"], batch["next", "terminated"]
-        value = self._values({key: _merged(batch[key]) for key in self._input_keys}).reshape(done.shape)
+        value = self._values({key: merged(batch[key]) for key in self._input_keys}).reshape(done.shape)
         # A step's next value is the following step's own, except where the episode or the batch ends.
         next_value, ends = np.roll(value, -1, 1), done[..., 0].copy()
         ends[:, -1] = True
@@ -178,7 +137,7 @@ class OnPolicy(EnvAlgorithm):
             if key in batch
         }
         kept |= {"advantage": advantage, "value_target": target}
-        self._explained_variance = 1 - float(advantage.var()) / (float(target.var()) + 1e-12)
+        self._explained_variance = explained_variance(advantage, target)
         self.networks.train()
         leading = (-1, sequence_length) if self.settings.recurrent else (-1,)
         return {key: array.reshape(*leading, *array.shape[2:]) for key, array in kept.items()}
@@ -186,17 +145,11 @@ class OnPolicy(EnvAlgorithm):
     def step(self, columns: Record, rows: np.ndarray) -> Mapping[str, Any]:
         """One update on those `rows`. The figures may be tensors."""
         self.updates += 1
-        if self.settings.backend == "fused":
-            return self.objective.update(columns, rows)
-        chosen = {key: array.take(rows, 0) for key, array in columns.items()}
-        batch = wrap(chosen, chosen["advantage"].shape[:-1])
-        with set_recurrent_mode(True):
-            return self._minimize(batch if self.settings.device == "cpu" else batch.to(self.settings.device))
+        return self.learner.step(columns, rows)
 
     def summarize(self, steps: Sequence[Mapping[str, Any]], names: Sequence[str]) -> dict[str, float]:
         """The mean of each named figure over `steps`."""
-        means = {name: float(sum(figures[name] for figures in steps)) / len(steps) for name in names}
-        means["explained_variance"] = self._explained_variance
+        means = mean_figures(steps, names) | {"explained_variance": self._explained_variance}
         if self.ranks.size > 1:  # All ranks must see the same figures, to stop together if one is NaN.
             means = dict(
                 zip(means, (self.ranks.sum([*means.values()]) / self.ranks.size).tolist(), strict=True)
@@ -214,27 +167,15 @@ class OnPolicy(EnvAlgorithm):
             columns["advantage"] = (advantage - advantage.mean()) / (advantage.std() + 1e-8)
         return self.summarize([self.step(columns, rows)], names)
 
-    def _modules(self) -> tuple[Any, Any]:
-        actor = self.actor
-        policy, critic = actor.head_module(), ValueOperator(self.critic, [actor.head_key])
-        if not (trunk := actor.trunk()):
-            return policy, critic
-        both = ActorValueOperator(TensorDictSequential(*trunk), policy, critic)
-        return both.get_policy_operator(), both.get_value_operator()
-
-    @functools.cached_property
-    def _policy_module(self) -> Any:
-        return self._modules()[0]
-
     @torch.no_grad()
     def _log_probs(self, batch: Record) -> np.ndarray:
         """The present actor's log-probability of each action. A memory starts each step from its stored state."""
         steps: Record = {
-            key: _merged(batch[key]) for key in (*self._input_keys, "action", "action_mask") if key in batch
+            key: merged(batch[key]) for key in (*self._input_keys, "action", "action_mask") if key in batch
         }
-        chunks = wrap(steps, [len(steps["action"])]).split(_ROWS_PER_EVALUATION)
+        chunks = wrap(steps, [len(steps["action"])]).split(ROWS_PER_EVALUATION)
         parts = [
-            log_prob(Step(chunk).distribution(self._policy_module), chunk["action"], chunk.shape)
+            log_prob(Step(chunk).distribution(self.learner.modules[0]), chunk["action"], chunk.shape)
             for chunk in (chunk.to(self.settings.device) for chunk in chunks)
         ]
         return arrays.to_host(torch.cat(parts)).reshape(batch["action_log_prob"].shape)
@@ -242,16 +183,9 @@ class OnPolicy(EnvAlgorithm):
     def _values(self, steps: Record) -> np.ndarray:
         count = len(steps[self._input_keys[0]])
         values = np.empty((count, 1), np.float32)
-        for start in range(0, count, _ROWS_PER_EVALUATION):
-            rows = slice(start, start + _ROWS_PER_EVALUATION)
-            if self.settings.backend == "fused":
-                values[rows] = self._fused_critic.forward(steps["observation"][rows])
-                continue
-            chunk = wrap({key: array[rows] for key, array in steps.items()}, [len(values[rows])])
-            with torch.no_grad():
-                values[rows] = arrays.to_host(
-                    self._value_module(chunk.to(self.settings.device))["state_value"]
-                )
+        for start in range(0, count, ROWS_PER_EVALUATION):
+            rows = slice(start, start + ROWS_PER_EVALUATION)
+            values[rows] = self.learner.values({key: array[rows] for key, array in steps.items()})
         return values
 
 
@@ -265,7 +199,3 @@ def vtrace(
     rho = np.exp(np.minimum(log_ratio, 0))
     advantage = rho * generalized_advantage_estimate(gamma, lmbda * np.roll(rho, -1, -2), value, *outcomes)[0]
     return advantage, value + advantage
-
-
-def _merged(array: np.ndarray) -> np.ndarray:
-    return array.reshape(-1, *array.shape[2:])

@@ -45,9 +45,14 @@ class Policy(nn.Module):
             self.input_keys.append("recurrent_state")
             self.output_keys.append(("next", "recurrent_state"))
 
-    def take_statistics(self, moments: RunningMoments) -> None:
-        self.mean.copy_(torch.from_numpy(moments.mean))
-        self.deviation.copy_(torch.from_numpy(moments.deviation(OBSERVATION_EPS)))
+    @classmethod
+    def trained(cls, interface: Interface, actor: ActorNetwork, moments: RunningMoments | None) -> "Policy":
+        """With the present statistics of the observations, if those are normalised."""
+        policy = cls(interface, actor, moments is not None)
+        if moments:
+            policy.mean.copy_(torch.from_numpy(moments.mean))
+            policy.deviation.copy_(torch.from_numpy(moments.deviation(OBSERVATION_EPS)))
+        return policy
 
     def act(self, features: Record, explore: bool = False) -> Record:
         """The actor's own action, for tensors of `Features` that are not yet normalised."""

@@ -1,15 +1,14 @@
 """Learning from replayed steps, wherever they came from: a loss, its optimisers and its targets."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
-import torch
 from torch import nn
 
 from canter.algorithms.common.env_algorithm import EnvAlgorithm
-from canter.algorithms.common.learner import compiled_if_asked, make_optimizer
+from canter.algorithms.common.learner import backpropagate, compiled_if_asked, make_optimizer
 from canter.algorithms.common.options import setting
 from canter.algorithms.common.settings import Settings
 from canter.algorithms.common.task import Task
@@ -150,12 +149,6 @@ class ReplayLearner(EnvAlgorithm):
         return figures
 
     def _autograd(self, batch: Any, trains_actor: bool) -> dict[str, Any]:
-        figures: Mapping[str, torch.Tensor] = self.terms(batch, trains_actor)
-        first, *others = (term for name, term in figures.items() if name.startswith("loss"))
-        for optimizer in self.optimizers.values():
-            optimizer.zero_grad()
-        sum(others, first).backward()
+        figures = backpropagate(self.terms(batch, trains_actor), self.optimizers.values())
         errors = batch["td_error"].reshape(-1)
-        return {name: figure.detach() for name, figure in figures.items()} | {
-            "td_error": errors.sqrt() if self.squares_errors else errors
-        }
+        return figures | {"td_error": errors.sqrt() if self.squares_errors else errors}

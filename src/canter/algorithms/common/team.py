@@ -88,11 +88,6 @@ class TeamPolicy(nn.Module):
 
 
 def checked_features(features: Features, record: Record, whose: str) -> Record:
-    for key, array in record.items():
-        counts = features.choices.get(key)
-        if counts is not None:
-            choices = array.reshape(len(array), -1)
-            fits = (choices >= 0) & (choices < counts)
-        if not (np.isfinite(array) if counts is None else fits).all():
-            raise EnvOutputError(f"The env gave {whose} {key!r} that is not finite, or is outside its space.")
+    if key := features.misfit(record):
+        raise EnvOutputError(f"The env gave {whose} {key!r} that is not finite, or is outside its space.")
     return features(record)

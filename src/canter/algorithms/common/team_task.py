@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from canter.algorithms.common.episodes import EpisodeLog, RewardScaler, _discounted_sums
+from canter.algorithms.common.episodes import EpisodeLog, RewardScaler
 from canter.algorithms.common.features import Features
 from canter.algorithms.common.policy import OBSERVATION_CLIP, OBSERVATION_EPS
+from canter.algorithms.common.policy_gradient import merged
 from canter.algorithms.common.team import Group, Roster, checked_features
 from canter.collectors.flat import FlatCollector
 from canter.core.errors import EnvOutputError
@@ -48,7 +49,7 @@ class TeamTask:
         }
         self._logs = {name: EpisodeLog(env.num_rows) for name in counts}
         self._scalers = {
-            name: _PresentScaler(env.num_rows * count, settings.gamma)
+            name: RewardScaler(env.num_rows * count, settings.gamma)
             for name, count in counts.items()
             if settings.normalize_rewards
         }
@@ -83,7 +84,7 @@ class TeamTask:
         if self._settings.clip_rewards:
             reward = reward.clip(-1, 1)
         if scaler := self._scalers.get(name):
-            scaler.observe_present(reward, done, lanes(batch[name, "mask"]))
+            scaler.observe(reward, done, lanes(batch[name, "mask"]))
             reward = scaler.scale(reward)
         return {"reward": reward, "done": done, "terminated": lanes(batch["next", name, "terminated"])}
 
@@ -173,13 +174,6 @@ class TeamTask:
         self.env.close()
 
 
-class _PresentScaler(RewardScaler):
-    def observe_present(self, reward: np.ndarray, done: np.ndarray, present: np.ndarray) -> None:
-        sums = _discounted_sums(reward, done, self._gamma, self._running)
-        if present.any():
-            self.moments.update(sums[present.ravel()])
-
-
 def earned(batch: Record, group: str) -> np.ndarray:
     """The rewards of the agents that acted, and 0 for the others: `[envs, steps, agents, 1]`."""
     reward = np.where(batch[group, "mask"][..., None], batch["next", group, "reward"], np.float32(0))
@@ -191,7 +185,3 @@ def earned(batch: Record, group: str) -> np.ndarray:
 def lanes(array: np.ndarray) -> np.ndarray:
     """`[envs, steps, agents, ...]` as `[envs × agents, steps, ...]`."""
     return np.ascontiguousarray(merged(array.swapaxes(1, 2)))
-
-
-def merged(array: np.ndarray) -> np.ndarray:
-    return array.reshape(array.shape[0] * array.shape[1], *array.shape[2:])
