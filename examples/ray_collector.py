@@ -37,6 +37,8 @@ def main(frames: int = 51_200, address: str = "local") -> float:
         schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, len(collector))
         for batch in collector:
             steps = advantage(batch).reshape(-1)
+            # V-trace has weighed the advantages by π/μ already. So that PPO does not again, its ratio starts at 1.
+            steps["action_log_prob"] = policy.get_dist(steps.copy()).log_prob(steps["action"]).detach()
             for _ in range(6):
                 for rows in torch.randperm(len(steps)).split(256):
                     terms = loss(steps[rows])

@@ -107,6 +107,8 @@ def check_ranks(folder):
     assert train("reached", stop_at=1, **brief).summary["frames"] == 64
     with pytest.raises(Exception, match="division by zero"):
         train("failed", callback=lambda row: 1 / 0, **brief)
+    with pytest.raises(SystemExit if ranks.rank == 0 else KeyboardInterrupt):
+        train("exited", callback=sys.exit, **brief)
     with pytest.raises(UsageError, match="already holds a run"):
         train("stopped")
 
@@ -125,9 +127,7 @@ def check_ray(folder):
     warnings.simplefilter("ignore")
     handler = signal.getsignal(signal.SIGTERM)
     policy, makers = MLP(3, 1, num_cells=[8]), [lambda: GymEnv("Pendulum-v1")] * 2
-    with RayCollector(
-        makers, policy, frames_per_batch=20, sync=True, remote_configs={"num_cpus": 0}
-    ) as collector:
+    with RayCollector(makers, policy, frames_per_batch=20, sync=True, timeout=300) as collector:
         assert signal.getsignal(signal.SIGTERM) is handler
         started = psutil.Process().children(recursive=True)
         before = next(iter(collector))
@@ -144,6 +144,11 @@ def check_ray(folder):
 
         with pytest.raises(UsageError, match="already connected"):
             RayCollector(makers, frames_per_batch=20, address="127.0.0.1:1")
+
+        with RayCollector(makers, policy, frames_per_batch=10) as again:
+            for total in (30, 60):  # As the benchmark does.
+                again.total_frames = total
+                assert len(list(again)) == 3
 
         def kill_an_actor(row):
             if row["frames"] == 20 * 2048:

@@ -27,7 +27,8 @@ def half_cheetah(frames: int, sync: bool, batches: int) -> Workload:
         kind = MultiSyncCollector if side == PEER else functools.partial(RayCollector, sync=sync)
         # Either way a worker takes half of `frames` at a time.
         size = frames if sync or side == PEER else frames // 2
-        with kind([make_env] * 2, policy, frames_per_batch=size) as collector:
+        # Without a timeout, actors that starve or have lost their node are awaited for ever.
+        with kind([make_env] * 2, policy, frames_per_batch=size, timeout=120) as collector:
             collector.set_seed(0)
 
             def call() -> None:

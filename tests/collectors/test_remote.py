@@ -23,6 +23,12 @@ class Constant(Sum):
         return super().forward(observation[..., :1])
 
 
+class Drifting(Constant):
+    def forward(self, observation):
+        self.buffer += 0.25
+        return super().forward(observation)
+
+
 def pendulum():
     return GymEnv("Pendulum-v1")
 
@@ -99,6 +105,22 @@ def test_an_actor_that_always_dies_ends_the_collector(cluster):
         with pytest.raises(WorkerError, match="stopped"):
             take(collector)
     assert len(cluster().actors) == 3
+
+
+def test_ray_is_not_called_once_it_is_gone(cluster):
+    policy = Constant(0)
+    with RayCollector([pendulum], policy, frames_per_batch=4) as collector:
+        take(collector)
+        cluster().is_connected = False
+        policy.become(1, 0)
+        with pytest.raises(WorkerError, match="stopped"):
+            take(collector)
+    assert len(cluster().stored) == 1
+
+
+def test_each_batch_begins_with_the_published_buffers():
+    with RayCollector([pendulum], Drifting(0), frames_per_batch=2, total_frames=4) as collector:
+        assert [batch["action"].flatten().tolist() for batch in collector] == [[0.25, 0.5]] * 2
 
 
 def test_an_error_in_an_actor_is_raised_and_not_retried(cluster):

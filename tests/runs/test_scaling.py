@@ -22,6 +22,7 @@ from canter.objectives.value.functional import vtrace_advantage_estimate
 from canter.runs.folder import RunFolder
 from canter.runs.scaling import made_algorithm, own_settings
 from canter.runs.sources import env_source
+from examples import ray_collector
 from tests.fake_ray import clusters  # noqa: F401
 from tests.scaling_checks import UPDATES, check_update
 
@@ -105,6 +106,20 @@ def test_ppo_learns_from_stale_batches_and_a_replaced_actor(train, request):
     assert np.mean([row["policy_lag"] for row in rows]) > 0.5
     assert 61_440 - 24 * 500 <= sum(row.get("episodes", 0) * row.get("length", 0) for row in rows) <= 61_440
     assert RunFolder(agent.run).load_checkpoint()["algorithm"]["normalizers"]["reward"]["count"] == 61_440
+
+
+def test_the_example_weighs_a_stale_step_once(monkeypatch):
+    drifts = []
+
+    class Spy(ray_collector.ClipPPOLoss):
+        def forward(self, steps):
+            terms = super().forward(steps)
+            drifts.append(abs(terms["kl_approx"].item()))
+            return terms
+
+    monkeypatch.setattr(ray_collector, "ClipPPOLoss", Spy)
+    ray_collector.main(frames=3072)
+    assert max(drifts[::24]) < 1e-6 < max(drifts)  # The ratio is 1 in the first of each batch's updates.
 
 
 def test_a_ray_run_resumes_with_new_seeds_and_also_without_ray(train, request):

@@ -73,6 +73,7 @@ class ActorPool:
 
     def publish(self, weights: Mapping[str, torch.Tensor], version: int | None = None) -> None:
         """Make these the weights of every later request. Without a `version`, changed ones get the next."""
+        self._require_running()
         new, old = copy_weights(weights), self._weights
         if version is not None or old is None or not all(new[name].equal(old[name]) for name in new):
             self.version, self._weights = self.version + 1 if version is None else version, new
@@ -80,9 +81,8 @@ class ActorPool:
 
     def send(self, worker: int, method: str, *arguments: Any) -> None:
         """Begin a call. The reply to an earlier one that has not been received is dropped."""
+        self._require_running()
         slot = self._slots[worker]
-        if slot.actor is None:
-            raise WorkerError("The actors have been stopped. Make a new collector.")
         weights = self._stored if slot.stored is not self._stored else None
         slot.request, slot.sent_at = (method, *arguments), time.monotonic()
         slot.ticket = self._cluster.call(slot.actor, weights, self.version, method, arguments)
@@ -90,6 +90,7 @@ class ActorPool:
 
     def receive_first(self, workers: Sequence[int]) -> tuple[int, Any]:
         """A worker that has replied, and its reply. Older requests go first, so that none starves."""
+        self._require_running()
         while True:
             waiting = sorted(workers, key=lambda worker: self._slots[worker].sent_at)
             slots = [self._slots[worker] for worker in waiting]
@@ -123,10 +124,8 @@ class ActorPool:
 
     def close(self, timeout: float | None = None) -> None:
         """Let the actors close their envs for `timeout` seconds in all, and then end them."""
-        cluster, deadline = (
-            self._cluster,
-            time.monotonic() + (_SECONDS_TO_CLOSE if timeout is None else timeout),
-        )
+        cluster = self._cluster
+        deadline = time.monotonic() + (_SECONDS_TO_CLOSE if timeout is None else timeout)
         actors = [slot.actor for slot in self._slots if slot.actor is not None and cluster.is_connected]
         for slot in self._slots:
             slot.actor = slot.ticket = slot.stored = None
@@ -137,6 +136,11 @@ class ActorPool:
             for actor in actors:
                 cluster.kill(actor)
             cluster.close()
+
+    def _require_running(self) -> None:
+        # Without a connection, most calls to Ray start a new one, with its dashboard and its reports.
+        if self._slots[0].actor is None or not self._cluster.is_connected:
+            raise WorkerError("The actors have been stopped. Make a new collector.")
 
     def _spawn(self, slot: _Slot, seed: int | None) -> None:
         slot.actor, slot.stored = self._cluster.spawn(Host, slot.maker, sys.path, seed), None

@@ -20,24 +20,16 @@ _STATE_VERSION = 1
 
 
 class BaseCollector(ABC):
-    """Iterates over batches of steps, with time as their last dimension. No batch is ever overwritten.
+    """Iterates over batches of steps, with time as their last dimension. The arguments are those of `Collector`."""
 
-    Args:
-        policy: None acts at random. Its current weights and buffers are used whenever a batch is asked for.
-        policy_factory: makes the policy wherever it acts. `policy`, if also given, supplies the weights.
-        frames_per_batch: steps of all envs together, rounded up to a whole number for each env.
-        total_frames: stop after the batch that reaches this many; -1 never stops.
-        device: the default of `storing_device` and `policy_device`.
-        storing_device: where batches are handed out.
-        policy_device: where the policy acts; if it is elsewhere, a copy of it does.
-        env_device: where the env's steps are wanted. No simulator is moved, so make a GPU env there.
-        max_frames_per_traj: truncate episodes after this many steps.
-        init_random_frames: act at random in the batches that begin before this many frames.
-        postproc: maps each batch to what is handed out.
-        split_trajs: give each piece of an episode a row, padded; `("collector", "mask")` marks true steps.
-        replay_buffer: extend this with each batch, and yield None.
-    """
-
+    policy: Any
+    """The policy that was given, or else one that `policy_factory` made."""
+    frames: int
+    """How many frames have been handed out."""
+    frames_per_batch: int
+    """The frames in each batch, after rounding up."""
+    total_frames: int
+    """Iteration stops once `frames` has reached this, or never at -1. Raise it to go on."""
     _form: BatchForm  # That of the records which `_collect` returns.
 
     def __init__(
@@ -71,12 +63,11 @@ class BaseCollector(ABC):
         for name, given in {"policy": policy, "policy_factory": policy_factory, "postproc": postproc}.items():
             if given is not None and not callable(given):
                 raise TypeError(f"{name} must be callable, not a {type(given).__name__}.")
-        self.policy: Any = policy_factory() if policy is None and policy_factory else policy
-        self.frames_per_batch, self.total_frames = int(frames_per_batch), total_frames
-        self.init_random_frames = init_random_frames or 0
-        self.postproc, self.split_trajs, self.replay_buffer = postproc, split_trajs, replay_buffer
-        self.storing_device = _first_device(storing_device, device, env_device)
-        self.frames = 0  # Handed out so far.
+        self.policy = policy_factory() if policy is None and policy_factory else policy
+        self.frames, self.frames_per_batch, self.total_frames = 0, int(frames_per_batch), total_frames
+        self._init_random_frames = init_random_frames or 0
+        self._postproc, self._split_trajs, self._replay_buffer = postproc, split_trajs, replay_buffer
+        self._storing_device = _first_device(storing_device, device, env_device)
         self._policy_factory = policy_factory
         self._rollout_options: dict[str, Any] = {
             "policy_device": _first_device(policy_device, device),
@@ -192,24 +183,24 @@ class BaseCollector(ABC):
         return self._given_weights or weights_of(self.policy)
 
     def _pack(self, record: Record) -> TensorDictBase:
-        return self._form.pack(record, self.storing_device)
+        return self._form.pack(record, self._storing_device)
 
     def _finish(self, record: Record, source: int) -> TensorDictBase | None:
         record[TRAJECTORY_IDS] = self._ids.label(record, source)
         self.frames += self.frames_per_batch
-        if self.split_trajs:
+        if self._split_trajs:
             record = split_trajectories(record)
-            batch: TensorDictBase = self._form.flat(len(record["done"])).pack(record, self.storing_device)
+            batch: TensorDictBase = self._form.flat(len(record["done"])).pack(record, self._storing_device)
         else:
             batch = self._pack(record)
-        if self.postproc is not None:
-            batch = self.postproc(batch)
-        if self.replay_buffer is None:
+        if self._postproc is not None:
+            batch = self._postproc(batch)
+        if self._replay_buffer is None:
             return batch
-        in_lanes = getattr(getattr(self.replay_buffer, "storage", None), "ndim", 1) == 2
+        in_lanes = getattr(getattr(self._replay_buffer, "storage", None), "ndim", 1) == 2
         if batch.ndim != 1 + in_lanes:
             batch = batch.reshape(-1, batch.shape[-1]) if in_lanes else batch.reshape(-1)
-        self.replay_buffer.extend(batch)
+        self._replay_buffer.extend(batch)
         return None
 
     def _require_running(self) -> None:

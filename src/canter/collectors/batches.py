@@ -71,9 +71,9 @@ class TrajectoryIds:
         self._running[source] = ids[:, -1].copy()
         return ids[:, :-1].copy()
 
-    def restart(self, source: int | None = None) -> None:
-        """The following steps of `source`, or of all sources, begin new episodes."""
-        self._running = {other: ids for other, ids in self._running.items() if source not in (None, other)}
+    def restart(self) -> None:
+        """The following steps of all sources begin new episodes."""
+        self._running = {}
 
     def restart_rows(self, source: int, rows: np.ndarray) -> None:
         """The following steps of the source's rows that the flags `rows` mark begin new episodes."""

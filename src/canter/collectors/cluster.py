@@ -24,8 +24,8 @@ class ActorLostError(Exception):
 class RayCluster:
     """A share in this process's connection to Ray. One that canter opened ends with its last share.
 
-    `address` is that of a running cluster, "auto" to find one, or "local" to start one with a CPU for each of
-    the `actors`. None takes the present connection, and without one is "local".
+    `address` is that of a running cluster, "auto" to find one, or "local" to start one. None takes the
+    present connection, and without one is "local". `options` are Ray's, for each of the `actors`.
     """
 
     _shares: ClassVar[list[str]] = []  # The address that canter opened, once for each of its users.
@@ -34,7 +34,6 @@ class RayCluster:
         is_local = address in (None, "local")
         with _environment(_NO_REPORTS | (_LOCAL if is_local else {})):
             self._ray = ray = import_extra("ray", "ray")
-            self._options = {"num_cpus": 1, **(options or {})}
             if ray.is_initialized():
                 if address not in (None, "auto", *self._shares):
                     raise UsageError(
@@ -43,17 +42,18 @@ class RayCluster:
                     )
                 self._shares.extend(self._shares[:1])
             else:
-                cpus = max(os.cpu_count() or 1, actors)
-                self._connect(
-                    address or "local", {"num_cpus": cpus, "include_dashboard": False} if is_local else {}
-                )
-        self._has_share = bool(self._shares)
-        wanted, present = actors * self._options["num_cpus"], ray.cluster_resources().get("CPU", 0)
-        if wanted > present:
-            warnings.warn(
-                f"The actors need {wanted:g} CPUs and the cluster has {present:g}: waiting for it to grow.",
-                stacklevel=2,
-            )
+                self._connect(address or "local", {"include_dashboard": False} if is_local else {})
+        self._has_share, is_ours = bool(self._shares), "local" in self._shares
+        # Ours never grows, so an actor that waited there for a free CPU would wait for ever.
+        self._options = {"num_cpus": 0 if is_ours else 1, **(options or {})}
+        present = ray.cluster_resources() if is_ours else ray.available_resources()
+        for kind, option in (("CPU", "num_cpus"), ("GPU", "num_gpus")):
+            if (wanted := actors * (self._options.get(option) or 0)) > present.get(kind, 0):
+                lack = f"The actors need {wanted:g} {kind}s, and Ray has {present.get(kind, 0):g} for them"
+                if is_ours:
+                    self.close()
+                    raise UsageError(f"{lack}. Lower {option} in remote_configs, or use a larger cluster.")
+                warnings.warn(f"{lack}: waiting for more.", stacklevel=2)
 
     def _connect(self, address: str, options: Mapping[str, Any]) -> None:
         handler = signal.getsignal(signal.SIGTERM)
@@ -81,7 +81,8 @@ class RayCluster:
 
     def first(self, tickets: Sequence[Any], timeout: float | None) -> int | None:
         """The place of the first of `tickets` whose call has ended; None if none has in time."""
-        ready, _ = self._ray.wait(list(tickets), timeout=timeout)
+        # A reply that was made in time, but still lies on another machine, is not late.
+        ready, _ = self._ray.wait(list(tickets), timeout=timeout, fetch_local=timeout is None)
         return tickets.index(ready[0]) if ready else None
 
     def get(self, ticket: Any) -> Any:

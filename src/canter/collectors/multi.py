@@ -23,7 +23,11 @@ from canter.envs.base import EnvBase
 from canter.envs.batched import MakeEnv
 
 
-class _MultiCollector(BaseCollector):
+class MultiCollector(BaseCollector):
+    """Teams of workers that each fill a batch: one team of all, or when asynchronous one for each."""
+
+    num_workers: int
+    """One for each env maker."""
     _is_sync: bool
     _member: ClassVar[type[Member]] = Member
     _open_pool: Callable[..., Any] = WorkerPool
@@ -42,7 +46,7 @@ class _MultiCollector(BaseCollector):
         super().__init__(policy, frames_per_batch=frames_per_batch, **options)
         if cat_results not in (None, "stack", 0, -1):
             raise UsageError(f'cat_results is "stack", 0 or -1, not {cat_results!r}.')
-        self._cat_results = cat_results if self._is_sync and self.replay_buffer is None else None
+        self._cat_results = cat_results if self._is_sync and self._replay_buffer is None else None
         require_initialised(self.policy)
         self._pool = self._open_pool(self._members(create_env_fn, create_env_kwargs), timeout=timeout)
         self.num_workers = count = len(self._pool)
@@ -65,6 +69,7 @@ class _MultiCollector(BaseCollector):
         self._was_interrupted = False
 
     def update_policy_weights_(self, policy_or_weights: Any = None) -> None:
+        """As `Collector.update_policy_weights_`. Batches that are under way keep the weights they began with."""
         if not isinstance(self.policy, torch.nn.Module | RandomPolicy | None):
             warnings.warn(
                 "The policy is no nn.Module, so workers keep the copy they began with.", stacklevel=2
@@ -108,7 +113,7 @@ class _MultiCollector(BaseCollector):
         for source, team in enumerate(self._teams):
             begun = frames + len(self._started) * self.frames_per_batch
             if source not in self._started and not 0 <= self.total_frames <= begun:
-                at_random = begun < self.init_random_frames
+                at_random = begun < self._init_random_frames
                 team.start(self._steps, at_random, self._published_weights(), modes_of(self.policy))
                 self._started[source] = None
 
@@ -129,12 +134,12 @@ class _MultiCollector(BaseCollector):
             return super()._pack(record)
         if self._cat_results == 0 and form.batch_size:
             form = replace(form, batch_size=(count * form.batch_size[0], *form.batch_size[1:]))
-            return form.pack(record, self.storing_device)
+            return form.pack(record, self._storing_device)
         joined = {}
         for key, array in record.items():
             by_row = array.reshape((count, form.rows, *array.shape[1:])).swapaxes(0, 1)
             joined[key] = by_row.reshape((form.rows, count * self._steps, *array.shape[2:]))
-        return form.pack(joined, self.storing_device)
+        return form.pack(joined, self._storing_device)
 
     def _set_seed(self, seed: int, static_seed: bool) -> int:
         self._started.clear()
@@ -187,20 +192,20 @@ class _MultiCollector(BaseCollector):
         self._ids.restart()
 
 
-class MultiSyncCollector(_MultiCollector):
+class MultiSyncCollector(MultiCollector):
     """One worker for each env maker. They collect a share of a batch each, when it is asked for.
 
     Args:
         cat_results: "stack" gives `[workers, *env.batch_size, time]`; 0 or -1 join along that dimension.
         timeout: raise if a worker takes more than this many seconds over one step; None waits for ever.
 
-    The other arguments are those of `BaseCollector`.
+    The other arguments are those of `Collector`.
     """
 
     _is_sync = True
 
 
-class MultiAsyncCollector(_MultiCollector):
+class MultiAsyncCollector(MultiCollector):
     """One worker for each env maker. Each collects a whole batch while you work on the others'.
 
     A batch, `[*env.batch_size, time]`, has the weights of the moment when its worker's last one was asked for.

@@ -8,29 +8,27 @@ import numpy as np
 
 from canter.collectors.actors import ActorPool
 from canter.collectors.batches import TrajectoryIds
-from canter.collectors.multi import _MultiCollector
+from canter.collectors.multi import MultiCollector
 from canter.collectors.team import Member
-from canter.collectors.weights import Weights, load_weights, set_modes
+from canter.collectors.weights import Weights
 from canter.core import arrays
 from canter.core.pool.channel import Pickled
 from canter.core.record import Record
 from canter.envs.base import EnvBase
 from canter.envs.batched import MakeEnv
-from canter.envs.parallel import common_layout, on_host
+from canter.envs.parallel import common_layout
 
 POLICY_VERSION = ("collector", "policy_version")
 
 
 class _RayMember(Member):
     def take_weights(self, weights: Weights, version: int) -> None:
-        load_weights(self._rollouts.policy, weights)
-        self._version = version
+        self._weights, self._version = weights, version
 
     def roll_out(self, steps: int, at_random: bool, modes: list[bool]) -> tuple[Record, bool]:
         """The steps, and whether they begin new episodes."""
-        set_modes(self._rollouts.policy, modes)
         begins = not self._rollouts.flat.state
-        record = on_host(self._rollouts.collect(steps, at_random))
+        record = self._roll_out(steps, at_random, modes)
         return record | {POLICY_VERSION: np.full(record["done"].shape[:2], self._version)}, begins
 
     def save(self) -> Any:
@@ -40,7 +38,7 @@ class _RayMember(Member):
         return super().load(state.load())
 
 
-class RayCollector(_MultiCollector):
+class RayCollector(MultiCollector):
     """One Ray actor for each env maker, with at most one batch under way in each. A lost actor is replaced.
 
     `("collector", "policy_version")` counts the changes of the weights that acted.
@@ -49,7 +47,7 @@ class RayCollector(_MultiCollector):
         sync: collect as a `MultiSyncCollector` does, and not as a `MultiAsyncCollector`.
         address: a running cluster's, "auto" to find one, or "local" to start one. By default this process's
             present connection, and without one "local".
-        remote_configs: Ray's options for each actor, such as `num_cpus`, which is 1, and `num_gpus`.
+        remote_configs: Ray's options for each actor, such as `num_cpus` and `num_gpus`.
         timeout: replace an actor that takes more than this many seconds over a batch, or to start.
 
     The other arguments are those of `MultiSyncCollector`.

@@ -17,8 +17,29 @@ from canter.envs.batched import MakeEnv
 class Collector(BaseCollector):
     """Collects from an env, or from the one that `create_env_fn(**create_env_kwargs)` makes.
 
-    Batches are `[*env.batch_size, time]`. The other arguments are those of `BaseCollector`.
+    Batches are `[*env.batch_size, time]`. None is ever overwritten.
+
+    Args:
+        policy: None acts at random. Its current weights and buffers are used whenever a batch is asked for.
+        frames_per_batch: steps of all envs together, rounded up to a whole number for each env.
+
+    Keyword Args:
+        policy_factory: makes the policy wherever it acts. `policy`, if also given, supplies the weights.
+        total_frames: stop after the batch that reaches this many; -1 never stops.
+        device: the default of `storing_device` and `policy_device`.
+        storing_device: where batches are handed out.
+        policy_device: where the policy acts; if it is elsewhere, a copy of it does.
+        env_device: where the env's steps are wanted. No simulator is moved, so make a GPU env there.
+        max_frames_per_traj: truncate episodes after this many steps.
+        init_random_frames: act at random in the batches that begin before this many frames.
+        exploration_type: whether the policy draws its actions, as by default, or takes the likeliest.
+        postproc: maps each batch to what is handed out.
+        split_trajs: give each piece of an episode a row, padded; `("collector", "mask")` marks true steps.
+        replay_buffer: extend this with each batch, and yield None.
     """
+
+    env: EnvBase
+    """The env that is stepped, with any transforms that the policy or `max_frames_per_traj` needed."""
 
     def __init__(
         self,
@@ -58,7 +79,7 @@ class Collector(BaseCollector):
             set_modes(rollouts.policy, modes_of(self.policy))
         if not rollouts.flat.state:
             self._ids.restart()
-        return rollouts.collect(self._steps, self.frames < self.init_random_frames), 0
+        return rollouts.collect(self._steps, self.frames < self._init_random_frames), 0
 
     def _set_seed(self, seed: int, static_seed: bool) -> int:
         return self._rollouts.set_seed(seed, static_seed)

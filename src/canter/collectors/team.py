@@ -30,8 +30,7 @@ class Team:
     """
 
     def __init__(self, pool: WorkerPool, workers: Sequence[int], rows: int) -> None:
-        self.workers = workers
-        self._pool, self._rows = pool, rows
+        self._pool, self._workers, self._rows = pool, workers, rows
         self._weights: Weights = {}
         self._blocks: list[SharedRecord] = []
         self._slot: int | None = None
@@ -41,13 +40,13 @@ class Team:
             if not copy_into(self._weights, weights):
                 self._weights = {}
                 with SharedRecord.offered(layout_of(weights)) as shared:
-                    self._pool.call_each("attach_weights", shared, among=self.workers)
+                    self._pool.call_each("attach_weights", shared, among=self._workers)
                 self._weights = shared.arrays
                 copy_into(self._weights, weights)
         self._slot = next((slot for slot, block in enumerate(self._blocks) if not block.is_lent), None)
         if self._slot is None and self._blocks:
             self._slot = self._add_block(self._blocks[0].layout)
-        for worker in self.workers:
+        for worker in self._workers:
             self._pool.send(worker, "collect", steps, at_random, modes, self._slot)
 
     def finish(self, replies: Sequence[Record | None]) -> Record:
@@ -77,7 +76,7 @@ class Team:
     def _add_block(self, layout: Layout) -> int:
         slot = len(self._blocks)
         with SharedRecord.offered(layout) as shared:
-            for place, worker in enumerate(self.workers):
+            for place, worker in enumerate(self._workers):
                 self._pool.call(worker, "attach_batch", slot, shared, self._rows_of(place))
         self._blocks.append(shared)
         return slot
@@ -113,8 +112,6 @@ class Member:
         self._blocks[slot:] = [shared.rows(rows)]
 
     def collect(self, steps: int, at_random: bool, modes: list[bool], slot: int | None) -> Record | None:
-        load_weights(self._rollouts.policy, self._weights)
-        set_modes(self._rollouts.policy, modes)
         block = {} if slot is None else self._blocks[slot]
         in_place: set[Key] = set()
 
@@ -126,9 +123,14 @@ class Member:
             in_place.discard(key)
             return new_array(key, shape, example)
 
-        record = on_host(self._rollouts.collect(steps, at_random, allocate, heartbeat))
+        record = self._roll_out(steps, at_random, modes, allocate, heartbeat)
         rest = {key: array for key, array in record.items() if key not in in_place}
         return None if copy_into({k: v for k, v in block.items() if k not in in_place}, rest) else record
+
+    def _roll_out(self, steps: int, at_random: bool, modes: list[bool], *hooks: Any) -> Record:
+        load_weights(self._rollouts.policy, self._weights)  # Each time, since acting may change buffers.
+        set_modes(self._rollouts.policy, modes)
+        return on_host(self._rollouts.collect(steps, at_random, *hooks))
 
     def restart(self) -> None:
         self._rollouts.flat.restart()

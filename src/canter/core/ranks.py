@@ -70,9 +70,10 @@ class Ranks:
         try:
             outcome[0] = None if self.rank else Pickled.of(function(*arguments))
         except BaseException as error:
-            outcome[1] = (UsageError if isinstance(error, UsageError) else WorkerError)(
-                f"On rank 0: {str(error) or repr(error)}"
-            )
+            # After an interrupt the first rank saves nothing, so the others must not wait for it to.
+            kind = WorkerError if isinstance(error, Exception) else KeyboardInterrupt
+            message = f"On rank 0: {str(error) or repr(error)}"
+            outcome[1] = UsageError(message) if isinstance(error, UsageError) else kind(message)
             raise
         finally:
             with _together():

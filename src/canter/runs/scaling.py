@@ -65,16 +65,11 @@ def own_settings(settings: Any, ranks: Ranks) -> Any:
 def made_algorithm(name: str, settings: Any, source: Any, torso: Any, ranks: Ranks) -> Iterator[Algorithm]:
     """The algorithm on its task, which is closed after the block."""
     kind, ray = algorithm_class(name), getattr(settings, "ray", None)
-    task: Any
-    if ray or ranks.size > 1:
-        from canter.algorithms.common.spread import RankTask, RayTask
     if ray:
-        share = replace(settings, ray=None, workers=0, num_envs=-(-settings.num_envs // _actors(settings)))
-        share = replace(share, device="cpu", backend="fused" if settings.backend == "fused" else "torch")
-        make_algorithm = functools.partial(_actors_algorithm, kind, share, source, torso)
-        idle_env = source.make_training_batch(replace(share, num_envs=source.rows_per_env))
-        task = RayTask(idle_env, source.interface, settings, make_algorithm)
+        task = _ray_task(kind, settings, source, torso)
     elif ranks.size > 1:
+        from canter.algorithms.common.spread import RankTask
+
         task = RankTask(source.make_training_batch(settings), source.interface, settings, ranks)
     else:
         task = source.make_task(settings)
@@ -87,12 +82,18 @@ def made_algorithm(name: str, settings: Any, source: Any, torso: Any, ranks: Ran
         yield algorithm
 
 
-def _actors(settings: Any) -> int:
+def _ray_task(kind: Any, settings: Any, source: Any, torso: Any) -> Any:
+    from canter.algorithms.common.spread import RayTask
+
     if not settings.workers or settings.num_envs % settings.workers:  # Only in a config that was edited.
         raise UsageError(
             "With ray, workers must be at least 1 and divide num_envs. Mend the run's config.toml."
         )
-    return settings.workers
+    share = replace(settings, ray=None, workers=0, num_envs=settings.num_envs // settings.workers)
+    share = replace(share, device="cpu", backend="fused" if settings.backend == "fused" else "torch")
+    idle_env = source.make_training_batch(replace(share, num_envs=source.rows_per_env))
+    make_algorithm = functools.partial(_actors_algorithm, kind, share, source, torso)
+    return RayTask(idle_env, source.interface, settings, make_algorithm)
 
 
 def _actors_algorithm(kind: Any, settings: Any, source: Any, torso: Any, seed: int) -> Algorithm:
