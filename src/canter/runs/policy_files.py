@@ -136,4 +136,4 @@ def _replacing_model(policy: Any, folder: Path) -> Iterator[str]:
 
 def _model_checksum(folder: Path) -> str:
     with (folder / "model.safetensors").open("rb") as file:
-        return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()  # type: ignore[arg-type]
+        return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()
