@@ -75,18 +75,18 @@ def make_optimizer(parameters: Iterable[nn.Parameter], lr: float, settings: RunS
     return TorchAdam(parameters, lr, settings)
 
 
-def backpropagate(figures: Mapping[str, Tensor], optimizers: Iterable[TorchAdam]) -> dict[str, Tensor]:
-    """Fill the gradients of the sum of the figures whose names start with "loss". Returns all, detached."""
+def total_loss(figures: Mapping[str, Tensor]) -> Tensor:
+    """The sum of those named "loss...". Callers run `backward`, which would split a compiled graph here."""
     first, *others = (term for name, term in figures.items() if name.startswith("loss"))
-    for optimizer in optimizers:
-        optimizer.zero_grad()
-    sum(others, first).backward()
-    return {name: figure.detach() for name, figure in figures.items()}
+    return sum(others, first)
 
 
 def minimize(loss: nn.Module, optimizer: TorchAdam, batch: TensorDictBase) -> dict[str, Tensor]:
     """One step on the sum of the loss's terms. Returns its figures."""
-    return backpropagate(dict(loss(batch).items()), [optimizer]) | {"grad_norm": optimizer.step()}
+    figures = dict(loss(batch).items())
+    optimizer.zero_grad()
+    total_loss(figures).backward()
+    return {name: figure.detach() for name, figure in figures.items()} | {"grad_norm": optimizer.step()}
 
 
 def compiled_if_asked(

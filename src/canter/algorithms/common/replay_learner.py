@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Literal
 from torch import nn
 
 from canter.algorithms.common.env_algorithm import EnvAlgorithm
-from canter.algorithms.common.learner import backpropagate, compiled_if_asked, make_optimizer
+from canter.algorithms.common.learner import compiled_if_asked, make_optimizer, total_loss
 from canter.algorithms.common.options import setting
 from canter.algorithms.common.settings import Settings
 from canter.algorithms.common.task import Task
@@ -149,6 +149,10 @@ class ReplayLearner(EnvAlgorithm):
         return figures
 
     def _autograd(self, batch: Any, trains_actor: bool) -> dict[str, Any]:
-        figures = backpropagate(self.terms(batch, trains_actor), self.optimizers.values())
+        figures = self.terms(batch, trains_actor)
+        for optimizer in self.optimizers.values():
+            optimizer.zero_grad()
+        total_loss(figures).backward()
         errors = batch["td_error"].reshape(-1)
-        return figures | {"td_error": errors.sqrt() if self.squares_errors else errors}
+        detached = {name: figure.detach() for name, figure in figures.items()}
+        return detached | {"td_error": errors.sqrt() if self.squares_errors else errors}
