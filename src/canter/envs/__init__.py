@@ -4,7 +4,8 @@ from tensordict.nn import InteractionType as ExplorationType
 from tensordict.nn import set_interaction_type as set_exploration_type
 
 from canter.envs import transforms
-from canter.envs.adapters.dm_control import DMControlEnv
+from canter.envs.adapters.atari import make_atari
+from canter.envs.adapters.dm_control import DMControlEnv, make_dm_control
 from canter.envs.adapters.gym_env import GymEnv, GymWrapper
 from canter.envs.adapters.petting_zoo import PettingZooWrapper
 from canter.envs.array_env import ArrayEnv
@@ -29,6 +30,8 @@ __all__ = [
     "PettingZooWrapper",
     "SerialEnv",
     "check_env_specs",
+    "make_atari",
+    "make_dm_control",
     "set_exploration_type",
     "step_mdp",
 ]

@@ -1,7 +1,7 @@
 """Transforms, for envs and for stored data."""
 
 from canter.envs.transforms.actions import ActionDiscretizer, ActionMask, FrameSkipTransform
-from canter.envs.transforms.base import Transform
+from canter.envs.transforms.base import ArrayTransform, Transform
 from canter.envs.transforms.compose import Compose
 from canter.envs.transforms.entries import CatTensors, DoubleToFloat, RenameTransform
 from canter.envs.transforms.env import TransformedEnv
@@ -15,6 +15,7 @@ from canter.envs.transforms.vecnorm import VecNorm
 __all__ = [
     "ActionDiscretizer",
     "ActionMask",
+    "ArrayTransform",
     "CatFrames",
     "CatTensors",
     "Compose",
