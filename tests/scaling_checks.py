@@ -23,9 +23,9 @@ from canter.core.errors import UsageError
 from canter.core.ranks import ALONE, joined_ranks
 from canter.envs import GymEnv
 from canter.modules import MLP
+from canter.runs.envs.sources import env_source
 from canter.runs.folder import RunFolder
 from canter.runs.scaling import made_algorithm, own_settings
-from canter.runs.sources import env_source
 
 UPDATES = [
     ("ppo", "CartPole-v1", {"backend": "fused", "minibatch_size": 16, "epochs": 2}),

@@ -36,7 +36,9 @@ def rollout(make: Callable[[str], Any], form: str, steps: int, stops: bool = Fal
             env.close()
 
     quick = form == "plain" or (make is pendulum and form != "ParallelEnv(3)")
-    return Workload(f"{make.__name__}, {form}, a step{', watching for the end' * stops}", setup, units=steps, quick=quick)
+    return Workload(
+        f"{make.__name__}, {form}, a step{', watching for the end' * stops}", setup, units=steps, quick=quick
+    )
 
 
 GROUPS = [

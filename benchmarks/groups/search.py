@@ -107,7 +107,13 @@ def workload(rule: str, evaluator: str, simulations: int) -> Workload:
             yield (ours if library == "canter" else theirs)(rule, network, simulations, openings)
 
     name = f"{rule}, {evaluator}, {simulations} simulations"
-    return Workload(name, setup, units=GAMES * simulations, target=TARGETS[evaluator, simulations], quick=simulations < 100)
+    return Workload(
+        name,
+        setup,
+        units=GAMES * simulations,
+        target=TARGETS[evaluator, simulations],
+        quick=simulations < 100,
+    )
 
 
 ROWS = [workload(rule, *case) for rule in ("Gumbel", "PUCT") for case in TARGETS]

@@ -21,7 +21,7 @@ def record(row: Row, results: list[dict]) -> None:
     ]
     SUMMARY.write_text("{\n" + ",\n".join(lines) + "\n}\n")
     if row.table == "presets":
-        from canter.runs.plot import plot
+        from canter.runs.reports.plot import plot
 
         plot([row_folder(row)], DOCS / "images" / _image_name(row))
     write_tables(summary)

@@ -7,9 +7,9 @@ if TYPE_CHECKING:
     from canter.core.errors import UsageError
     from canter.core.pool import WorkerError
     from canter.runs.agent import Agent, evaluate, load
-    from canter.runs.export import export
     from canter.runs.launch import resume, train
-    from canter.runs.plot import plot
+    from canter.runs.reports.export import export
+    from canter.runs.reports.plot import plot
 
 __version__ = "0.1.0"
 __all__ = ["Agent", "UsageError", "WorkerError", "evaluate", "export", "load", "plot", "resume", "train"]
@@ -17,8 +17,8 @@ __all__ = ["Agent", "UsageError", "WorkerError", "evaluate", "export", "load", "
 _HOMES = {
     "UsageError": "core.errors",
     "WorkerError": "core.pool",
-    "export": "runs.export",
-    "plot": "runs.plot",
+    "export": "runs.reports.export",
+    "plot": "runs.reports.plot",
     **dict.fromkeys(("Agent", "evaluate", "load"), "runs.agent"),
     **dict.fromkeys(("resume", "train"), "runs.launch"),
 }

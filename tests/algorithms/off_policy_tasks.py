@@ -7,8 +7,8 @@ import numpy as np
 from gymnasium import spaces
 
 from canter.algorithms.registry import algorithm_class
+from canter.runs.envs.sources import env_source
 from canter.runs.planning import plan_run
-from canter.runs.sources import env_source
 from canter.runs.streams import private_streams
 
 

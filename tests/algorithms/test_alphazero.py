@@ -80,7 +80,17 @@ def test_value_targets_change_sign_with_the_turn_and_stop_at_the_end(lmbda, expe
     assert value_targets(*steps, lmbda)[:, 0] == pytest.approx(expected)
 
 
-@pytest.mark.parametrize("settings", [{}, {"rule": "puct", "simulations": 16}, {"backend": "torch"}], ids=str)
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        *(
+            pytest.param(each, marks=pytest.mark.slow)
+            for each in ({"rule": "puct", "simulations": 16}, {"backend": "torch"})
+        ),
+    ],
+    ids=str,
+)
 def test_the_network_alone_learns_a_game_where_a_player_may_move_twice(settings, train):
     game = Nim(11, again=True)
     agent = train(

@@ -9,8 +9,8 @@ from gymnasium import spaces
 import canter
 from canter.algorithms.mappo import MAPPO
 from canter.core.errors import UsageError
-from canter.runs.petting_zoo_ids import registered_id
-from canter.runs.teams import open_source
+from canter.runs.families.petting_zoo_ids import registered_id
+from canter.runs.families.teams import open_source
 from tests.toy_teams import Counters, Cues
 
 BRIEF = {"num_envs": 2, "rollout_steps": 7, "epochs": 2, "hidden": [8], "eval_episodes": 3}
@@ -82,7 +82,7 @@ def test_a_state_with_no_fixed_shape_is_passed_over():
 
 def test_an_endless_episode_is_cut_off_in_evaluation(train, monkeypatch):
     agent = train("mappo", Counters, frames=14, **BRIEF)
-    for module in ("evaluation", "teams"):
+    for module in ("envs.evaluation", "families.teams"):
         monkeypatch.setattr(f"canter.runs.{module}.LONGEST_EPISODE", 3)
     with pytest.warns(UserWarning, match="13 of 13 episodes were cut off"):
         assert canter.evaluate(agent, episodes=13)["eval_return/red"] == 3

@@ -119,7 +119,7 @@ def test_cat_results_joins_the_workers_batches(sync, dimension, monkeypatch):
 def test_sync_workers_fill_a_buffer_with_a_lane_each(sync, monkeypatch):
     buffer = TensorDictReplayBuffer(storage=LazyTensorStorage(24, ndim=2))
     state, expected = sync.state_dict(), torch.cat([take(sync), take(sync)], -1)[:, 0]
-    monkeypatch.setattr(restored(sync, state), "replay_buffer", buffer)
+    monkeypatch.setattr(restored(sync, state), "_replay_buffer", buffer)
     assert [take(sync), take(sync)] == [None, None]
     assert_same(buffer[:].exclude("index"), expected)
 
@@ -168,14 +168,14 @@ def test_an_async_batch_has_one_whole_version_of_the_weights(asynchronous):
 
 def test_async_workers_collect_no_more_than_is_wanted(asynchronous, monkeypatch):
     monkeypatch.setattr(asynchronous, "total_frames", 18)
-    monkeypatch.setattr(asynchronous, "init_random_frames", 7)
+    monkeypatch.setattr(asynchronous, "_init_random_frames", 7)
     assert sorted(actions(batch) == [1] for batch in asynchronous) == [False] * 2 + [True] * 3
     assert asynchronous.state_dict()["sources"]["batches"] == []
 
 
 def test_async_workers_fill_a_buffer_whose_slices_stay_in_one_episode(asynchronous, monkeypatch):
     buffer = TensorDictReplayBuffer(storage=LazyTensorStorage(200), sampler=SliceSampler(slice_len=2))
-    monkeypatch.setattr(asynchronous, "replay_buffer", buffer)
+    monkeypatch.setattr(asynchronous, "_replay_buffer", buffer)
     assert [take(asynchronous) for _ in range(30)] == [None] * 30
     assert (buffer.sample(400)["observation"].reshape(-1, 2).diff() == 1).all()
 

@@ -75,9 +75,9 @@ def test_projection_lands_on_the_nearest_allowed_value():
 
 def test_a_violation_names_the_index_and_value():
     spec = Bounded(-1, 1, (2,))
-    assert spec.violation(torch.tensor([0.0, 1.5])) == "holds 1.5 at index [1]"
-    assert "float64" in spec.violation(torch.zeros(2, dtype=torch.float64))
-    assert "shape [3]" in spec.violation(torch.zeros(3))
+    assert spec._violation(torch.tensor([0.0, 1.5])) == "holds 1.5 at index [1]"
+    assert "float64" in spec._violation(torch.zeros(2, dtype=torch.float64))
+    assert "shape [3]" in spec._violation(torch.zeros(3))
     assert not Unbounded().is_in(torch.tensor([math.nan]))
     assert not OneHot(2).is_in(torch.tensor([True, True]))
     assert not Categorical(2).is_in(torch.tensor(2))

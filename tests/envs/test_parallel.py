@@ -80,7 +80,7 @@ def test_stretches_of_random_steps_equal_serial(parallel, monkeypatch, longest):
     monkeypatch.setattr(parallel._pool, "signal", lambda *request: signals.append(signal_worker(*request)))
     results = []
     for env in (parallel, serial):
-        monkeypatch.setattr(env, "action_masks", {})  # Random actions now depend on no observation.
+        monkeypatch.setattr(env, "_mask_keys", {})  # Random actions now depend on no observation.
         first = seeded_rollout(env)
         start = first[..., -1]["next"].set("memo", torch.ones(3, 2, 5, dtype=torch.bfloat16))
         second = env.rollout(9, auto_reset=False, tensordict=start, break_when_any_done=False)

@@ -18,19 +18,19 @@ VALUES = st.lists(
 @given(VALUES)
 def test_keys_that_come_go_and_widen_are_kept_in_uncleared_memory(width, stop_when_done, given_values):
     env, remaining = ArrayCounter((99, 99)), iter(given_values)
-    step_rows = env.step_rows
+    _step_rows = env._step_rows
 
     def step_with_info(record):
         value = next(remaining)
-        return step_rows(record) | ({} if value is None else {"info": np.full((width, 2), value).T})
+        return _step_rows(record) | ({} if value is None else {"info": np.full((width, 2), value).T})
 
-    env.step_rows = step_with_info
+    env._step_rows = step_with_info
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(rollout, "_FIRST_CAPACITY", 2)
         record = rollout.run_steps(
             env,
-            env.random_policy(),
-            env.reset_rows(np.ones(2, bool), {}),
+            env._random_policy(),
+            env._reset_rows(np.ones(2, bool), {}),
             len(given_values),
             stop_when_done=stop_when_done,
             allocate=lambda key, shape, example: np.full(shape, 77, example.dtype),

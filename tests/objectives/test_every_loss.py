@@ -258,7 +258,7 @@ def test_a_log_probability_for_each_element_is_an_error(name):
 @every_loss
 def test_the_state_holds_everything(name):
     loss, other, batch = build(name), build(name), batch_for(name)
-    for module in (loss, *(target for _, target in loss.target_pairs())):
+    for module in (loss, *(target for _, target in loss._target_pairs())):
         perturb(module)
     loss(batch)
     other.load_state_dict(copy.deepcopy(loss.state_dict()))

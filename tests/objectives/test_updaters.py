@@ -61,7 +61,7 @@ def test_every_target_moves_once_even_with_a_shared_trunk(name):
     loss = build(name, networks(name, trunk=trunk))
     perturb(loss)
     pairs = [
-        pair for a, b in loss.target_pairs() for pair in zip(a.parameters(), b.parameters(), strict=True)
+        pair for a, b in loss._target_pairs() for pair in zip(a.parameters(), b.parameters(), strict=True)
     ]
     expected = [0.25 * weight + 0.75 * target for weight, target in pairs]
     SoftUpdate(loss, tau=0.25).step()

@@ -11,8 +11,8 @@ import canter
 from canter.algorithms.iql import IQLSettings
 from canter.cli import main
 from canter.core.errors import UsageError
-from canter.runs import evaluation
-from canter.runs.sources import env_source
+from canter.runs.envs import evaluation
+from canter.runs.envs.sources import env_source
 from tests.toy_datasets import minari, random_steps, write  # noqa: F401
 from tests.toy_tasks import Match
 

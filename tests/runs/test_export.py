@@ -10,7 +10,7 @@ from gymnasium import spaces
 
 from canter.cli import main
 from canter.core.errors import UsageError
-from canter.runs.export import export
+from canter.runs.reports.export import export
 from tests.toy_datasets import minari, random_steps, stacked  # noqa: F401
 from tests.toy_tasks import Forbidden, Match, Recall, make_torso
 

@@ -9,8 +9,8 @@ from canter.algorithms.registry import algorithm_class
 from canter.cli import main
 from canter.core.errors import UsageError
 from canter.runs.config import RunConfig
-from canter.runs.curves import interquartile_mean, learning_curves, summary
 from canter.runs.folder import RunFolder
+from canter.runs.reports.curves import interquartile_mean, learning_curves, summary
 
 
 @pytest.fixture

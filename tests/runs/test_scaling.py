@@ -19,9 +19,9 @@ from canter.core.errors import UsageError
 from canter.core.moments import RunningMoments
 from canter.core.ranks import ALONE, Ranks
 from canter.objectives.value.functional import vtrace_advantage_estimate
+from canter.runs.envs.sources import env_source
 from canter.runs.folder import RunFolder
 from canter.runs.scaling import made_algorithm, own_settings
-from canter.runs.sources import env_source
 from examples import ray_collector
 from tests.fake_ray import clusters  # noqa: F401
 from tests.scaling_checks import UPDATES, check_update

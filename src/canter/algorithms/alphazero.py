@@ -48,7 +48,9 @@ class AlphaZeroSettings(RunSettings):
     root_noise: float = setting(0.25, "puct: the share of noise in the root's prior", at_least=0, at_most=1)
     temperature: float = setting(1.0, "puct: self-play draws a move by visits^(1/temperature)", at_least=0)
 
-    num_envs: int = setting(512, "games that are played side by side", at_least=1, at_most=2**20)
+    num_envs: int = setting(
+        512, "games that are played side by side; 128 of a game in Python", at_least=1, at_most=2**20
+    )
     workers: int | None = setting(
         None, "processes that play while this one learns; by default one a core", at_least=0, at_most=1024
     )

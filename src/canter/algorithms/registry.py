@@ -14,7 +14,7 @@ class Entry(NamedTuple):
     summary: str
     actions: tuple[ActionKind, ...] = ()  # That it takes in an env or a dataset.
     offline: bool = False  # It learns from a dataset, not in an env.
-    family: str = "env_agent"  # The module of `canter.runs` that reads its ENV and has its kind of agent.
+    family: str = "envs.agent"  # The module of `canter.runs` that reads its ENV and has its kind of agent.
     unit: str = "frame"  # What its `frames` count.
 
 
@@ -42,11 +42,16 @@ ALGORITHMS = {
         unit="update",
     ),
     "alphazero": Entry(
-        "AlphaZero", "tree search and self-play, for board games", family="games", unit="position"
+        "AlphaZero", "tree search and self-play, for board games", family="families.games", unit="position"
     ),
-    "mappo": Entry("MAPPO", "PPO for several agents, with a central or independent critic", family="teams"),
+    "mappo": Entry(
+        "MAPPO", "PPO for several agents, with a central or independent critic", family="families.teams"
+    ),
     "grpo": Entry(
-        "GRPO", "post-trains a language model on prompts and your reward", family="prompts", unit="completion"
+        "GRPO",
+        "post-trains a language model on prompts and your reward",
+        family="families.prompts",
+        unit="completion",
     ),
 }
 

@@ -19,19 +19,19 @@ def run_train(algorithm: str, env: str, settings: dict[str, list[str]], as_json:
     options = options_of(kind)
     values = dict(_flag_value(name, words, options) for name, words in settings.items())
     places["seeds"] = places["seeds"] and " ".join(places["seeds"])
-    from canter.runs import train
+    from canter import train
 
     _print_trained(train(algorithm, env, **places, **read_options(kind, values, algorithm)), as_json)
 
 
 def run_resume(run: str, frames: Any, minutes: Any, as_json: bool) -> None:
-    from canter.runs import resume
+    from canter import resume
 
     _print_trained(resume(run, frames=frames, minutes=minutes), as_json)
 
 
 def run_eval(run: str, as_json: bool, **options: Any) -> None:
-    from canter.runs import evaluate
+    from canter import evaluate
 
     result = evaluate(run, **options)
     text = f"Return {result['return']:,.2f} ± {result['std']:,.2f} over {result['episodes']} episodes."
@@ -43,13 +43,13 @@ def run_eval(run: str, as_json: bool, **options: Any) -> None:
 
 
 def run_plot(runs: list[str], **options: Any) -> None:
-    from canter.runs.plot import plot
+    from canter.runs.reports.plot import plot
 
     print(f"Wrote {plot(runs, **options)}.")
 
 
 def run_export(run: str, file: str, best: bool) -> None:
-    from canter.runs.export import export
+    from canter.runs.reports.export import export
 
     inputs, outputs = export(run, file, best=best)
     print(f"Wrote {file}.")
@@ -127,7 +127,7 @@ def _print_trained(trained: Any, as_json: bool) -> None:
         totals = {name: sum(run[name] for run in runs) for name in ("frames", "updates", "train_seconds")}
         median = None if summary["return"] is None else statistics.median(run["return"] for run in runs)
         summary = summary | totals | {"run": str(agents[0].run.parent), "return": median, "runs": runs}
-    plays = ALGORITHMS[agents[0].config.algorithm].family == "games"
+    plays = agents[0].config.algorithm == "alphazero"
     command = "plot" if isinstance(trained, list) else "play" if plays else "eval"
     print(f"Next: canter {command} {shlex.quote(summary['run'])}", file=text)
     if as_json:

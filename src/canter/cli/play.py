@@ -4,7 +4,7 @@ import numpy as np
 
 from canter.core.errors import UsageError
 from canter.runs.agent import load
-from canter.runs.games import GameAgent
+from canter.runs.families.games import GameAgent
 from canter.search import SearchResult, replay
 
 _HELP = "Type a move, or: hint, undo, quit."

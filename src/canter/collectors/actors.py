@@ -16,7 +16,7 @@ from canter.collectors.weights import Weights, copy_weights
 from canter.core.errors import UsageError
 from canter.core.pool.channel import Pickled
 from canter.core.pool.failures import Failure, WorkerError
-from canter.core.pool.parent import _pickled
+from canter.core.pool.parent import pickled_maker
 from canter.core.record import to_array
 
 _MOST_LOSSES_IN_A_ROW = 3
@@ -56,7 +56,7 @@ class ActorPool:
     ) -> None:
         if timeout is not None and not timeout > 0:
             raise UsageError(f"timeout must be a number of seconds above 0, or None: got {timeout}.")
-        self._slots = [_Slot(_pickled(maker)) for maker in makers]
+        self._slots = [_Slot(pickled_maker(maker)) for maker in makers]
         self.version, self.replaced, self._timeout = -1, 0, timeout
         self._weights: Weights | None = None
         self._stored: Any = None

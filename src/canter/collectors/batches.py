@@ -75,7 +75,7 @@ class TrajectoryIds:
         """The following steps of all sources begin new episodes."""
         self._running = {}
 
-    def restart_rows(self, source: int, rows: np.ndarray) -> None:
+    def _restart_rows(self, source: int, rows: np.ndarray) -> None:
         """The following steps of the source's rows that the flags `rows` mark begin new episodes."""
         if source in self._running:
             self._running[source][rows] = self._take(int(rows.sum()))

@@ -1,13 +1,12 @@
 """All that canter asks of Ray."""
 
-import contextlib
-import os
 import signal
 import threading
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
+from canter.core.environment import default_variables
 from canter.core.errors import UsageError, import_extra
 
 _NO_REPORTS = {"RAY_USAGE_STATS_ENABLED": "0"}
@@ -32,7 +31,7 @@ class RayCluster:
 
     def __init__(self, address: str | None, actors: int, options: Mapping[str, Any] | None = None) -> None:
         is_local = address in (None, "local")
-        with _environment(_NO_REPORTS | (_LOCAL if is_local else {})):
+        with default_variables(_NO_REPORTS | (_LOCAL if is_local else {})):
             self._ray = ray = import_extra("ray", "ray")
             if ray.is_initialized():
                 if address not in (None, "auto", *self._shares):
@@ -105,15 +104,3 @@ class RayCluster:
             self._shares.pop()
             if not self._shares:
                 self._ray.shutdown()
-
-
-@contextlib.contextmanager
-def _environment(values: Mapping[str, str]) -> Iterator[None]:
-    """Within the block, the variables that the user has not set have these values."""
-    added = {name: value for name, value in values.items() if name not in os.environ}
-    os.environ.update(added)
-    try:
-        yield
-    finally:
-        for name in added:
-            os.environ.pop(name, None)

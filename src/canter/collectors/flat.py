@@ -37,7 +37,7 @@ class FlatCollector:
     ) -> Record:
         """New arrays of shape `[rows, steps, ...]`."""
         if not self.state:
-            self.state = self.env.reset_rows(np.ones(self.env.num_rows, bool), {})
+            self.state = self.env._reset_rows(np.ones(self.env._batch_rows, bool), {})
         try:
             return run_steps(self.env, policy, self.state, steps, allocate=allocate, callback=callback)
         except BaseException:
@@ -54,7 +54,7 @@ class FlatCollector:
     def load_state_dict(self, state: Mapping[str, Any]) -> bool:
         """Go on from a saved step. False, with a warning, when new episodes must begin instead."""
         restored = self.env.load_state_dict(state["env"]) is not False
-        self.state = snapshot.thaw_record(state["step"], self.env.array_device)
+        self.state = snapshot.thaw_record(state["step"], self.env._array_device)
         if self.state and not restored:
             warn_of_restart()
             self.restart()

@@ -105,6 +105,6 @@ class _RayTeam:
 
     def finish(self, replies: Sequence[tuple[Record, bool]]) -> Record:
         parts, begins = zip(*replies, strict=True)
-        self._ids.restart_rows(self._workers[0], np.repeat(begins, self._rows))
+        self._ids._restart_rows(self._workers[0], np.repeat(begins, self._rows))
         # Joining also copies: what Ray hands over is read-only.
         return {key: arrays.concatenate([part[key] for part in parts]) for key in common_layout(parts, 0)}

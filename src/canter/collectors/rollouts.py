@@ -60,7 +60,7 @@ class Rollouts:
             self.policy = copy.deepcopy(policy).to(policy_device)
         devices = [
             policy_device,
-            self.env.array_device,
+            self.env._array_device,
             *(w.device for w in weights_of(self.policy).values()),
         ]
         self._streams = _Streams({device for device in devices if device and device.type == "cuda"})
@@ -102,7 +102,7 @@ class Rollouts:
         device = self._policy_device
         if isinstance(self.policy, torch.nn.Module):
             device = device or next((tensor.device for tensor in self.policy.parameters()), None)
-            if device == _CPU and self.env.array_device is None and (fused := self._fused()):
+            if device == _CPU and self.env._array_device is None and (fused := self._fused()):
                 return fused
         return as_flat_policy(self.policy, self.env, None if device == (self.env.device or _CPU) else device)
 
@@ -118,7 +118,7 @@ class Rollouts:
 
     def _warm_up_policy(self) -> FlatPolicy:
         """Random actions, and zeros for the policy's other outputs, so that all batches have the same keys."""
-        draw = self.env.random_policy()
+        draw = self.env._random_policy()
 
         def act(record: Record) -> Record:
             if self._idle_outputs is None:
@@ -181,8 +181,8 @@ class _Streams:
 
 
 def _prepared(env: EnvBase, device: torch.device | None, max_frames_per_traj: int | None) -> EnvBase:
-    if device and env.array_device and not _is_on(env.array_device, device):
-        raise UsageError(f"The env runs on {env.array_device} and cannot be moved: make it on {device}.")
+    if device and env._array_device and not _is_on(env._array_device, device):
+        raise UsageError(f"The env runs on {env._array_device} and cannot be moved: make it on {device}.")
     if max_frames_per_traj is None or max_frames_per_traj <= 0:
         return env
     if "step_count" in env.observation_keys:

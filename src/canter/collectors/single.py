@@ -61,7 +61,7 @@ class Collector(BaseCollector):
 
     def _reclaim_env(self) -> None:
         """If another has run the env, the step that we hold is no longer where the simulator is."""
-        if not self.env.hand_to(self._token) and self._rollouts.flat.state:
+        if not self.env._hand_to(self._token) and self._rollouts.flat.state:
             self._rollouts.flat.restart()
             warnings.warn(
                 "The collector's env was used elsewhere, so new episodes begin. Evaluate on a second env.",
@@ -90,7 +90,7 @@ class Collector(BaseCollector):
 
     def _load_sources(self, state: Any) -> None:
         self._rollouts.load_state_dict(state)
-        self.env.hand_to(self._token)
+        self.env._hand_to(self._token)
 
     def _close(self, timeout: float | None) -> None:
         self.env.close()

@@ -23,9 +23,9 @@ class Host(Protocol):
     def observation_keys(self) -> list[Key]: ...
     @property
     def action_keys(self) -> list[Key]: ...
-    def pack(self, record: Record) -> TensorDictBase: ...
-    def unpack(self, data: TensorDictBase) -> Record: ...
-    def random_policy(self, specs: Mapping[Key, TensorSpec] | None = None) -> FlatPolicy: ...
+    def _pack_record(self, record: Record) -> TensorDictBase: ...
+    def _unpack_record(self, data: TensorDictBase) -> Record: ...
+    def _random_policy(self, specs: Mapping[Key, TensorSpec] | None = None) -> FlatPolicy: ...
 
 
 class RandomPolicy:
@@ -86,7 +86,12 @@ class RandomActions:
         # A draw costs the same for one step as for hundreds.
         steps = self._steps_left = self._block_steps = min(4 * self._block_steps, self._longest_block)
         self._blocks = [
-            (key, to_array(spec.draw(self._rng, steps).reshape(steps, -1, *spec.shape[self._batch_dims :])))
+            (
+                key,
+                to_array(
+                    spec._rand_from(self._rng, steps).reshape(steps, -1, *spec.shape[self._batch_dims :])
+                ),
+            )
             for key, spec in self._specs.items()
         ]
 
@@ -107,16 +112,16 @@ def as_flat_policy(
 ) -> FlatPolicy:
     """`policy` on the flat records of `env`, with its inputs moved to `device`. None acts at random."""
     if policy is None:
-        return env.random_policy()
+        return env._random_policy()
     if type(policy) is RandomPolicy:
-        return env.random_policy(policy._specs())
+        return env._random_policy(policy._specs())
     if not callable(policy):
         raise TypeError(f"A policy is a module or another callable, not a {type(policy).__name__}.")
     call = _on_tensordicts(policy, env) if takes_tensors(policy) else policy
     action_keys = env.action_keys
 
     def act(record: Record) -> Record:
-        data = env.pack({key: array for key, array in record.items() if key not in action_keys})
+        data = env._pack_record({key: array for key, array in record.items() if key not in action_keys})
         if device is not None:
             data = data.to(device)
         result = call(data)
@@ -125,7 +130,7 @@ def as_flat_policy(
                 f"The policy was given a TensorDict and returned a {type(result).__name__}. Write the action into "
                 "the TensorDict and return that, or wrap the function in tensordict.nn.TensorDictModule."
             )
-        acted = env.unpack(data if result is None else result)
+        acted = env._unpack_record(data if result is None else result)
         for key in action_keys:
             if key not in acted:
                 raise UsageError(

@@ -58,13 +58,13 @@ class ArrayEnv(EnvBase):
         """Return the observation, the reward and whether each row has terminated. Do not reset any row."""
         raise NotImplementedError(f"{type(self).__name__} must define step_arrays(action).")
 
-    def reset_rows(self, mask: np.ndarray, given: Record) -> Record:  # type: ignore[override]
+    def _reset_rows(self, mask: np.ndarray, given: Record) -> Record:  # type: ignore[override]
         self._elapsed[mask] = 0
         record = self._observed(self.reset_arrays(mask))
         record["done"] = record["terminated"] = record["truncated"] = np.zeros((self.num_envs, 1), bool)
         return record
 
-    def step_rows(self, record: Record) -> Record:
+    def _step_rows(self, record: Record) -> Record:
         actions = {}
         for key, shape, dtype in self._action_layout:
             if record[key].shape != shape:

@@ -47,7 +47,7 @@ class EnvBase(Packing):
 
     def __init__(self, *, device: Device = None, batch_size: Shape | None = None) -> None:
         super().__init__(device=device, batch_size=batch_size)
-        self.action_masks: dict[Key, Key] = {}  # For each masked action, the key of its mask.
+        self._mask_keys: dict[Key, Key] = {}  # For each masked action, the key of its mask.
         self._action_rng: np.random.Generator | None = None
         self._collector_token: object = None  # Whose episodes are running, if a collector's.
         self._recycler = Recycler()
@@ -64,9 +64,9 @@ class EnvBase(Packing):
     def _set_seed(self, seed: int) -> object:
         raise NotImplementedError(f"{type(self).__name__} must define _set_seed(seed).")
 
-    # The library's own envs override `reset_rows` and `step_rows`, on which all the rest is built.
+    # The library's own envs override `_reset_rows` and `_step_rows`, on which all the rest is built.
 
-    def reset_rows(self, mask: np.ndarray, given: Record, **options: Any) -> Record:
+    def _reset_rows(self, mask: np.ndarray, given: Record, **options: Any) -> Record:
         """Restart the rows where `mask` holds, and return observations and flags for all rows.
 
         Callers keep only the masked rows. `given` holds what the user passed to `reset`. The caller owns the
@@ -74,21 +74,21 @@ class EnvBase(Packing):
         """
         return outputs.read_reset(self, self._reset(self._reset_request(mask, given), **options))
 
-    def step_rows(self, record: Record) -> Record:
-        """Step every row, and return what belongs under `next`. Ownership is as in `reset_rows`."""
-        return outputs.read_step(self, self._step(self.pack(record)))
+    def _step_rows(self, record: Record) -> Record:
+        """Step every row, and return what belongs under `next`. Ownership is as in `_reset_rows`."""
+        return outputs.read_step(self, self._step(self._pack_record(record)))
 
     def _step_into(self, record: Record, place: np.ndarray) -> Record:
-        """`step_rows`, which may fill `place` with `_in_place_key` and return it, to spare a copy."""
-        return self.step_rows(record)
+        """`_step_rows`, which may fill `place` with `_in_place_key` and return it, to spare a copy."""
+        return self._step_rows(record)
 
-    def restart_ended(self, state: Record) -> None:
+    def _restart_ended(self, state: Record) -> None:
         """Reset the rows of `state` that are done, in place."""
-        self.restart_rows(state, arrays.to_host(state["done"]).reshape(-1).copy())
+        self._restart_rows(state, arrays.to_host(state["done"]).reshape(-1).copy())
 
-    def restart_rows(self, state: Record, mask: np.ndarray) -> None:
+    def _restart_rows(self, state: Record, mask: np.ndarray) -> None:
         """Reset the rows of `state` where `mask` holds, in place. The mask covers all rows that are done."""
-        fresh = self.reset_rows(mask, {})
+        fresh = self._reset_rows(mask, {})
         if 0 in mask.tobytes():
             cleared = arrays.zeros(state["done"].shape, state["done"])
             for key, array in fresh.items():
@@ -97,12 +97,12 @@ class EnvBase(Packing):
                 )
         state.update(fresh)
 
-    def hand_to(self, token: object) -> bool:
+    def _hand_to(self, token: object) -> bool:
         """Note who runs the episodes from now on (None is the user), and return whether they already did."""
         before, self._collector_token = self._collector_token, token
         return before is token
 
-    def random_policy(self, specs: Mapping[Key, TensorSpec] | None = None) -> FlatPolicy:
+    def _random_policy(self, specs: Mapping[Key, TensorSpec] | None = None) -> FlatPolicy:
         """A flat policy that draws legal actions, by default from the env's own specs."""
         own = self.full_action_spec.leaves()
         if not (specs := specs or own):
@@ -113,8 +113,8 @@ class EnvBase(Packing):
             else spec.expand(*self.batch_size, *spec.shape)
             for key, spec in specs.items()
         }
-        on_device = {key: spec.to(self.array_device or "cpu") for key, spec in batched.items()}
-        return RandomActions(on_device, self.batch_size, self._action_generator(), self.action_masks)
+        on_device = {key: spec.to(self._array_device or "cpu") for key, spec in batched.items()}
+        return RandomActions(on_device, self.batch_size, self._action_generator(), self._mask_keys)
 
     def _action_generator(self) -> np.random.Generator:
         """The stream of random actions: the env's own once it is seeded, and until then one from torch's."""
@@ -123,40 +123,44 @@ class EnvBase(Packing):
     def _reset_request(self, mask: np.ndarray, given: Record) -> TensorDictBase | None:
         """What a user's `_reset` is called with."""
         request = given if mask.all() else {**given, "_reset": mask[:, None]}
-        return self.pack(request) if request else None
+        return self._pack_record(request) if request else None
 
     def reset(self, tensordict: TensorDictBase | None = None, **kwargs: Any) -> TensorDictBase:
         """Start new episodes: in the rows that `tensordict["_reset"]` marks, or in all.
 
         Other rows and other keys keep the values that `tensordict` has.
         """
-        given = {} if tensordict is None else self.unpack(tensordict)
+        given = {} if tensordict is None else self._unpack_record(tensordict)
         marks = given.pop("_reset", None)
         mask = (
-            np.ones(self.num_rows, bool) if marks is None else arrays.to_host(marks).reshape(-1).astype(bool)
+            np.ones(self._batch_rows, bool)
+            if marks is None
+            else arrays.to_host(marks).reshape(-1).astype(bool)
         )
         if not mask.any():
-            return self.pack(given)
-        self.hand_to(None)
-        fresh = self.reset_rows(mask, dict(given), **kwargs)
+            return self._pack_record(given)
+        self._hand_to(None)
+        fresh = self._reset_rows(mask, dict(given), **kwargs)
         if not mask.all():
             for key, array in fresh.items():
                 kept = given[key] if key in given else arrays.zeros(array.shape, array)
                 fresh[key] = arrays.where_rows(mask, array, kept)
-        return self.pack(given | fresh)
+        return self._pack_record(given | fresh)
 
     def step(self, tensordict: TensorDictBase) -> TensorDictBase:
         """Take the action in `tensordict`, write what followed under its `next`, and return it."""
-        record = self.unpack(tensordict)
+        record = self._unpack_record(tensordict)
         if missing := [key for key in self.action_keys if key not in record]:
             raise UsageError(f"step needs {missing[0]!r} in the TensorDict, which holds {list(record)}.")
-        outcome = self.pack(self.step_rows(record))
+        outcome = self._pack_record(self._step_rows(record))
         earlier = tensordict.get("next", None)
         return tensordict.set("next", outcome if earlier is None else earlier.copy().update(outcome))
 
     def rand_action(self, tensordict: TensorDictBase | None = None) -> TensorDictBase:
         """Write a random action into `tensordict`."""
-        actions = self.pack(self.random_policy()({} if tensordict is None else self.unpack(tensordict)))
+        actions = self._pack_record(
+            self._random_policy()({} if tensordict is None else self._unpack_record(tensordict))
+        )
         return actions if tensordict is None else tensordict.update(actions)
 
     def rand_step(self, tensordict: TensorDictBase | None = None) -> TensorDictBase:
@@ -166,12 +170,12 @@ class EnvBase(Packing):
     def step_and_maybe_reset(self, tensordict: TensorDictBase) -> tuple[TensorDictBase, TensorDictBase]:
         """The finished step, and the start of the following one, in which ended rows have been reset."""
         tensordict = self.step(tensordict)
-        state = self.unpack(tensordict.exclude("next")) | self.unpack(
+        state = self._unpack_record(tensordict.exclude("next")) | self._unpack_record(
             tensordict["next"].exclude(*self.reward_keys)
         )
         if arrays.any_true(state["done"]):
-            self.restart_ended(state)
-        return tensordict, self.pack(state)
+            self._restart_ended(state)
+        return tensordict, self._pack_record(state)
 
     def rollout(
         self,
@@ -199,17 +203,15 @@ class EnvBase(Packing):
             raise UsageError(f"max_steps must be at least 1: got {max_steps}.")
         if tensordict is None and not auto_reset:
             raise UsageError("With auto_reset=False, pass the step to go on from as tensordict=.")
-        self.hand_to(None)
+        self._hand_to(None)
         env = with_policy_state(self, policy)
-        state = {} if tensordict is None else env.unpack(tensordict.exclude("next", *env.reward_keys))
+        state = {} if tensordict is None else env._unpack_record(tensordict.exclude("next", *env.reward_keys))
         if auto_reset:
-            state |= env.reset_rows(np.ones(env.num_rows, bool), dict(state))
+            state |= env._reset_rows(np.ones(env._batch_rows, bool), dict(state))
         outputs.add_missing_flags(env, state)
-        between = None if callback is None else lambda record: callback(self, env.pack(record))
+        between = None if callback is None else lambda record: callback(self, env._pack_record(record))
         flat_policy = as_flat_policy(policy, env)
-        if isinstance(flat_policy, RandomActions) and not (
-            env.action_masks or callback or break_when_any_done
-        ):
+        if isinstance(flat_policy, RandomActions) and not (env._mask_keys or callback or break_when_any_done):
             return env._pack_steps(env._run_blind(flat_policy, state, max_steps))
         steps = run_steps(
             env, flat_policy, state, max_steps, stop_when_done=break_when_any_done, callback=between
@@ -223,7 +225,7 @@ class EnvBase(Packing):
     def set_seed(self, seed: int, static_seed: bool = False) -> int:
         """Seed the env and its random actions, and return a seed for the next env (`seed`, if `static_seed`)."""
         seed = checked_seed(seed)
-        self.hand_to(None)
+        self._hand_to(None)
         self._action_rng = np.random.default_rng(derive_seed(seed, "actions"))
         return self._seed_simulator(seed, static_seed)
 

@@ -80,31 +80,31 @@ class SerialEnv(EnvBase):
         if len({id(env) for env in self._envs}) < num_workers:
             raise UsageError("The env maker returned the same env twice. Make a new one on each call.")
         super().__init__(device=device or first.device, batch_size=(num_workers, *first.batch_size))
-        self.array_device, self.action_masks = first.array_device, first.action_masks
+        self._array_device, self._mask_keys = first._array_device, first._mask_keys
         self._stack_specs([env._specs for env in self._envs])
-        size = first.num_rows
-        self._rows = [slice(start, start + size) for start in range(0, self.num_rows, size)]
+        size = first._batch_rows
+        self._rows = [slice(start, start + size) for start in range(0, self._batch_rows, size)]
         self._latest: list[Record] = [{} for _ in self._envs]
         # Some kinds of env can step together without building a record for each.
         join = getattr(type(first), "_join", None)
         self._joined: EnvBase | None = join and join(self._envs)
-        if self._joined and type(self).step_rows is SerialEnv.step_rows:
+        if self._joined and type(self)._step_rows is SerialEnv._step_rows:
             self._in_place_key = self._joined._in_place_key
 
-    def reset_rows(self, mask: np.ndarray, given: Record, **options: Any) -> Record:
+    def _reset_rows(self, mask: np.ndarray, given: Record, **options: Any) -> Record:
         if self._joined:
-            return self._joined.reset_rows(mask, given, **options)
+            return self._joined._reset_rows(mask, given, **options)
         for index, (env, rows) in enumerate(zip(self._envs, self._rows, strict=True)):
             if arrays.any_true(mask[rows]):
                 own = {key: array[rows] for key, array in given.items()}
-                fresh = self._latest[index] = env.reset_rows(mask[rows], own, **options)
+                fresh = self._latest[index] = env._reset_rows(mask[rows], own, **options)
         return self._gather([fresh | latest for latest in self._latest], fresh)
 
-    def step_rows(self, record: Record) -> Record:
+    def _step_rows(self, record: Record) -> Record:
         if self._joined:
-            return self._joined.step_rows(record)
+            return self._joined._step_rows(record)
         self._latest = [
-            env.step_rows({key: array[rows] for key, array in record.items()})
+            env._step_rows({key: array[rows] for key, array in record.items()})
             for env, rows in zip(self._envs, self._rows, strict=True)
         ]
         return self._gather(self._latest, self._latest[0])

@@ -49,23 +49,23 @@ def check_env_specs(
         raise UsageError(f"steps must be at least 1: got {steps}.")
     if seed is not None:
         env.set_seed(seed)
-    env.hand_to(None)
-    policy, checker = env.random_policy(), _Checker(env, check_dtype)
-    state = {} if tensordict is None else env.unpack(tensordict)
+    env._hand_to(None)
+    policy, checker = env._random_policy(), _Checker(env, check_dtype)
+    state = {} if tensordict is None else env._unpack_record(tensordict)
     moment = "At the first reset"
     try:
         with _watching_flags(env):
-            state |= env.reset_rows(np.ones(env.num_rows, bool), dict(state))
+            state |= env._reset_rows(np.ones(env._batch_rows, bool), dict(state))
             checker.check_start(state, set(state) if tensordict is not None else set())
             for step in range(1, steps + 1):
                 moment = f"At step {step}"
                 state.update(policy(state))
-                outcome = env.step_rows(state)
+                outcome = env._step_rows(state)
                 checker.check_outcome(outcome, set(state))
                 state.update({key: array for key, array in outcome.items() if key not in env.reward_keys})
                 if arrays.any_true(state["done"]):
                     moment, known = f"At the reset after step {step}", set(state)
-                    env.restart_ended(state)
+                    env._restart_ended(state)
                     checker.check_start(state, known)
     except EnvOutputError as error:
         raise SpecError(f"{moment}: {error}") from error
@@ -108,7 +108,7 @@ class _Checker:
         if not (finite := value.isfinite()).all():
             index = _first(~finite)
             return f"holds {value[tuple(index)].item()} at index {index}"
-        return spec.violation(value if self._check_dtype else value.to(spec.dtype))
+        return spec._violation(value if self._check_dtype else value.to(spec.dtype))
 
     def _batched(self, array: Any) -> torch.Tensor:
         return to_tensor(arrays.copy(array)).reshape((*self._env.batch_size, *array.shape[1:]))

@@ -39,8 +39,8 @@ def read_step(env: "EnvBase", result: Any) -> Record:
 def add_missing_flags(env: "EnvBase", record: Record) -> None:
     for key, spec in env.done_spec.leaves().items():
         if key not in record:
-            shape = (env.num_rows, *spec.shape[len(env.batch_size) :])
-            record[key] = to_array(torch.zeros(shape, dtype=torch.bool, device=env.array_device or "cpu"))
+            shape = (env._batch_rows, *spec.shape[len(env.batch_size) :])
+            record[key] = to_array(torch.zeros(shape, dtype=torch.bool, device=env._array_device or "cpu"))
 
 
 def _read(env: "EnvBase", result: Any, method: str) -> Record:
@@ -56,7 +56,7 @@ def _read(env: "EnvBase", result: Any, method: str) -> Record:
                 f"{source} gave {key!r} the shape {list(value.shape)}, not {list(spec.shape)}."
             )
     # A copy, since many envs change one state tensor in place.
-    return arrays.copy_record(env.unpack(result))
+    return arrays.copy_record(env._unpack_record(result))
 
 
 def _fit(env: "EnvBase", record: Record, specs: dict[Key, TensorSpec]) -> None:
@@ -70,7 +70,7 @@ def _fit(env: "EnvBase", record: Record, specs: dict[Key, TensorSpec]) -> None:
                 f"{type(env).__name__} gave {key!r} the shape {[*env.batch_size, *array.shape[1:]]}, "
                 f"not {list(spec.shape)}."
             )
-        array = array.reshape((env.num_rows, *shape))
+        array = array.reshape((env._batch_rows, *shape))
         record[key] = array != 0 if spec.dtype is torch.bool else array
 
 
@@ -81,7 +81,7 @@ def _complete_flags(env: "EnvBase", record: Record) -> None:
         if not nested:
             raise EnvOutputError(f"{type(env).__name__}._step gave none of {', '.join(FLAGS)}.")
         for flag in ("done", "terminated"):  # With nested flags alone, a row ends when all of it has.
-            parts = [record[sibling_key(key, flag)].reshape((env.num_rows, -1)) for key in nested]
+            parts = [record[sibling_key(key, flag)].reshape((env._batch_rows, -1)) for key in nested]
             record[flag] = arrays.concatenate(parts, 1).all(1)[:, None]
         _complete_group(record, "done")
     add_missing_flags(env, record)

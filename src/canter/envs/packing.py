@@ -18,9 +18,9 @@ class Packing(Specified):
         super().__init__(device=device, batch_size=batch_size)
         # Where the arrays of flat records live; None means NumPy. A CPU simulator keeps None whatever its
         # `device`, so that data moves once, when it is handed out.
-        self.array_device = None if self.device is None or self.device.type == "cpu" else self.device
+        self._array_device = None if self.device is None or self.device.type == "cpu" else self.device
 
-    def pack(self, record: Record) -> TensorDict:
+    def _pack_record(self, record: Record) -> TensorDict:
         """A TensorDict with a copy of one step."""
         return self._wrap(arrays.copy_record(record), ())
 
@@ -50,7 +50,7 @@ class Packing(Specified):
             if not isinstance(spec, TensorSpec) and spec.ndim > len(self.batch_size)
         ]
 
-    def unpack(self, data: TensorDictBase) -> Record:
+    def _unpack_record(self, data: TensorDictBase) -> Record:
         """The flat record on the memory of `data`, which has the env's batch size."""
         if data.batch_size != self.batch_size:
             if data.ndim > len(self.batch_size):
@@ -66,8 +66,8 @@ class Packing(Specified):
                 ) from error
         record = flatten(data, len(self.batch_size))
         for key, array in record.items():
-            if isinstance(array, torch.Tensor) and not array.is_cpu and self.array_device is None:
+            if isinstance(array, torch.Tensor) and not array.is_cpu and self._array_device is None:
                 record[key] = arrays.to_host(array)
-            elif self.array_device is not None:
-                record[key] = torch.as_tensor(array, device=self.array_device)
+            elif self._array_device is not None:
+                record[key] = torch.as_tensor(array, device=self._array_device)
         return record

@@ -80,18 +80,18 @@ class ParallelEnv(EnvBase):
             envs = [env for share in self._pool.call_each("describe") for env in share]
             first = envs[0]
             super().__init__(device=device or first["device"], batch_size=(num_workers, *first["batch_size"]))
-            self.array_device, self.action_masks = None, first["action_masks"]
+            self._array_device, self._mask_keys = None, first["_mask_keys"]
             self._stack_specs([env["specs"] for env in envs])
         except BaseException:
             self._pool.close()
             raise
-        size = self.num_rows // num_workers
+        size = self._batch_rows // num_workers
         self._rows = [slice(start * size, stop * size) for start, stop in shares]
         self._everyone = list(range(count))
         self._blocks: list[list[Record]] = [[] for _ in KINDS]
         self._made = [0] * len(KINDS)
 
-    def reset_rows(self, mask: np.ndarray, given: Record, **options: Any) -> Record:
+    def _reset_rows(self, mask: np.ndarray, given: Record, **options: Any) -> Record:
         slot = self._post(RESET_IN, {**given, MASK: mask})
         workers = [index for index, rows in enumerate(self._rows) if arrays.any_true(mask[rows])]
         for index in workers:
@@ -101,13 +101,13 @@ class ParallelEnv(EnvBase):
                 self._pool.signal(index, request(RESET_IN, slot))
         return self._gather(RESET_OUT, workers)
 
-    def step_rows(self, record: Record) -> Record:
+    def _step_rows(self, record: Record) -> Record:
         return self._ask_all(request(STEP_IN, self._post(STEP_IN, record)), STEP_OUT)
 
     @torch.no_grad()
     def _run_blind(self, policy: FlatPolicy, state: Record, steps: int) -> Record:
         """Workers get the actions of a whole stretch at once, and reset their own rows on the way."""
-        actions = self.unpack(self.full_action_spec.zero())
+        actions = self._unpack_record(self.full_action_spec.zero())
         step_bytes = 2 * byte_count(layout_of(state | actions))
         capacity = min(_STRETCH_BYTES // step_bytes, _LONGEST_STRETCH)
         if min(steps, capacity) < _SHORTEST_STRETCH or free_bytes() < 4 * _STRETCH_BYTES:
@@ -157,7 +157,7 @@ class ParallelEnv(EnvBase):
             else {k: array[self._rows[index]] for k, array in blocks[reply].items()}
             for index, reply in zip(workers, replies, strict=True)
         ]
-        layout = common_layout(records, self.num_rows)
+        layout = common_layout(records, self._batch_rows)
         known = [layout_of(block) for block in blocks]
         block = blocks[known.index(layout) if layout in known else self._add_block(kind, layout)]
         for index, record in zip(workers, records, strict=True):

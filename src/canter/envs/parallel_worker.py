@@ -49,9 +49,9 @@ class Share:
         batch = SerialEnv(len(creators), creators)
         self._members = batch._envs
         self._env = batch if len(creators) > 1 else self._members[0]
-        self._device = self._env.array_device
-        start = first_env * self._members[0].num_rows
-        self._rows = slice(start, start + batch.num_rows)
+        self._device = self._env._array_device
+        start = first_env * self._members[0]._batch_rows
+        self._rows = slice(start, start + batch._batch_rows)
         self._blocks: list[list[Record]] = [[] for _ in KINDS]
 
     def describe(self) -> list[dict[str, Any]]:
@@ -60,7 +60,7 @@ class Share:
                 "specs": env._specs,
                 "device": env.device,
                 "batch_size": env.batch_size,
-                "action_masks": env.action_masks,
+                "_mask_keys": env._mask_keys,
             }
             for env in self._members
         ]
@@ -72,13 +72,13 @@ class Share:
         number, slot = divmod(number, SLOTS)
         steps, kind = divmod(number, len(KINDS))
         if kind == STEP_IN:
-            return self._reply(STEP_OUT, self._env.step_rows(self._read(STEP_IN, slot)))
+            return self._reply(STEP_OUT, self._env._step_rows(self._read(STEP_IN, slot)))
         return self.reset(slot, {}) if kind == RESET_IN else self._stretch(slot, steps)
 
     def reset(self, slot: int, options: dict[str, Any]) -> int | Record:
         given = self._read(RESET_IN, slot)
         mask = arrays.to_host(given.pop(MASK)).copy()
-        return self._reply(RESET_OUT, self._env.reset_rows(mask, given, **options))
+        return self._reply(RESET_OUT, self._env._reset_rows(mask, given, **options))
 
     def _stretch(self, slot: int, steps: int) -> int | Record:
         """Take the first `steps` of the posted actions, and reply with those steps and the one that follows."""

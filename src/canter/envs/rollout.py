@@ -46,7 +46,7 @@ def run_steps(
     capacity = min(steps, _FIRST_CAPACITY) if stop_when_done else steps
     allocate = allocate or env._recycler
     before, after = Columns(capacity, allocate, as_key), Columns(capacity, allocate, next_key)
-    step_rows, reward_keys, any_true = env.step_rows, env.reward_keys, arrays.any_true
+    _step_rows, reward_keys, any_true = env._step_rows, env.reward_keys, arrays.any_true
     # Not for the first step, which makes the arrays, nor the last: `state` must be no view of the result.
     in_place_key = None if stop_when_done else env._in_place_key
     for time in range(steps):
@@ -54,7 +54,7 @@ def run_steps(
             if stop_when_done and time:
                 steps = time
                 break
-            env.restart_ended(state)
+            env._restart_ended(state)
         if callback and time:
             callback(state)
         if time == before.capacity:
@@ -66,7 +66,7 @@ def run_steps(
         if in_place_key and 0 < time < steps - 1:
             outcome = env._step_into(state, after.place(in_place_key, time))
         else:
-            outcome = step_rows(state)
+            outcome = _step_rows(state)
         after.write(time, outcome)
         for key in acted:
             if key[0] == "next":  # The policy's own state for the following step.

@@ -94,7 +94,7 @@ class Specified:
             setattr(self, f"full_{kind}_spec", stacked)
 
     @property
-    def num_rows(self) -> int:
+    def _batch_rows(self) -> int:
         """How many envs step at once: the first dimension of every array in a flat record."""
         return self.batch_size.numel()
 

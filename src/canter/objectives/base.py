@@ -99,19 +99,19 @@ class LossModule(KeyedModule):
         self.value_estimator.set_keys(**{name: getattr(self.tensor_keys, name) for name in shared})
         return self
 
-    def target_pairs(self) -> list[tuple[nn.Module, nn.Module]]:
+    def _target_pairs(self) -> list[tuple[nn.Module, nn.Module]]:
         """Each delayed network, with its target."""
         return [(getattr(self, name), getattr(self, f"target_{name}")) for name in self._delayed]
 
     def named_parameters(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Parameter]]:
-        of_targets = {id(weight) for _, target in self.target_pairs() for weight in target.parameters()}
+        of_targets = {id(weight) for _, target in self._target_pairs() for weight in target.parameters()}
         return (
             entry for entry in super().named_parameters(*args, **kwargs) if id(entry[1]) not in of_targets
         )
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
-        for _, target in self.target_pairs():
+        for _, target in self._target_pairs():
             target.eval()
         return self
 
@@ -122,7 +122,7 @@ class LossModule(KeyedModule):
             setattr(self, f"target_{name}", target)
         self._delayed = [name for name, delayed in delays.items() if delayed]
         self._lazy = [name for name in self._delayed if is_lazy(getattr(self, name))]
-        for _, target in self.target_pairs():
+        for _, target in self._target_pairs():
             for weight in target.parameters():
                 weight.requires_grad = False  # Lazy weights refuse `requires_grad_`.
 

@@ -16,7 +16,7 @@ class TargetUpdater:
     def __init__(self, loss_module: LossModule) -> None:
         if not isinstance(loss_module, LossModule):
             raise TypeError(f"{type(self).__name__} takes a loss, not a {type(loss_module).__name__}.")
-        if not loss_module.target_pairs():
+        if not loss_module._target_pairs():
             raise UsageError(
                 f"This {type(loss_module).__name__} has no target network to update. "
                 "Build it with delay_value=True or delay_qvalue=True."
@@ -49,7 +49,7 @@ class TargetUpdater:
         """The targets' tensors and their sources. Those of a shared trunk come once."""
         pairs = {
             id(target): (target, source)
-            for network, delayed in self.loss_module.target_pairs()
+            for network, delayed in self.loss_module._target_pairs()
             for target, source in zip(of(delayed), of(network), strict=True)
         }
         return [target for target, _ in pairs.values()], [source for _, source in pairs.values()]

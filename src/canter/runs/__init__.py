@@ -1,6 +1,1 @@
-"""The front door: train, resume, load and evaluate."""
-
-from canter.runs.agent import Agent, evaluate, load
-from canter.runs.launch import resume, train
-
-__all__ = ["Agent", "evaluate", "load", "resume", "train"]
+"""What is behind `canter.train`, `resume`, `load` and `evaluate`."""

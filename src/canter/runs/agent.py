@@ -10,12 +10,12 @@ from canter.algorithms.registry import algorithm_class
 from canter.core.errors import UsageError
 from canter.core.seeding import checked_seed
 from canter.runs.config import PYTHON_OBJECT, RunConfig
+from canter.runs.envs.recording import new_dataset_folder
+from canter.runs.envs.video import checked_video
 from canter.runs.folder import RunFolder
 from canter.runs.imports import import_callable
-from canter.runs.recording import new_dataset_folder
 from canter.runs.source import PYTHON_CALLABLE, Source, family
 from canter.runs.streams import private_streams
-from canter.runs.video import checked_video
 
 Env = str | Callable[..., Any]
 

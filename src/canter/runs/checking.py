@@ -7,9 +7,9 @@ import numpy as np
 
 from canter.algorithms.registry import fitting_algorithms
 from canter.envs import check_env_specs
-from canter.runs import games, teams
+from canter.runs.envs.sources import env_source
+from canter.runs.families import games, teams
 from canter.runs.imports import WrongFamilyError, users_code
-from canter.runs.sources import env_source
 from canter.search.matches import play_out
 
 _RANDOM_GAMES = 20

@@ -13,7 +13,6 @@ from typing import Any
 
 import filelock
 
-from canter.algorithms.registry import algorithm_entry
 from canter.core.archive import DamagedArchiveError, read_archive, write_archive
 from canter.core.atomic import atomic_write
 from canter.core.errors import UsageError
@@ -74,9 +73,7 @@ class RunFolder(PolicyFiles):
                 f"The folder {self.path} cannot be made: {error.strerror}. Choose another --out."
             ) from None
         with self.locked():
-            self.refuse_if_used(
-                MODEL_FOLDERS if algorithm_entry(config.algorithm).family == "prompts" else ()
-            )
+            self.refuse_if_used(MODEL_FOLDERS if config.algorithm == "grpo" else ())
             self.write_config(config)
 
     @contextlib.contextmanager

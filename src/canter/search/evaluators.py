@@ -23,7 +23,7 @@ class RandomPlayouts:
 
     rng: np.random.Generator
 
-    def returns(self, game: Game, states: np.ndarray, view: View, discount: float) -> np.ndarray:
+    def _returns(self, game: Game, states: np.ndarray, view: View, discount: float) -> np.ndarray:
         totals, rows, asking = np.zeros(len(states)), np.arange(len(states)), view.player
         for made in range(LONGEST_GAME):
             running = view.legal.any(1)
@@ -54,7 +54,7 @@ def _evaluation(evaluator: Any, game: Game, discount: float, device: Any) -> Eva
     if isinstance(evaluator, RandomPlayouts):
         return lambda states, view: (
             np.zeros(view.legal.shape, np.float32),
-            evaluator.returns(game, states, view, discount).astype(np.float32),
+            evaluator._returns(game, states, view, discount).astype(np.float32),
         )
     if not callable(evaluator):
         raise UsageError(

@@ -44,7 +44,7 @@ class Gumbel:
         if not (self.considered >= 1 and self.scale > 0 and self.noise >= 0):
             raise UsageError(f"Gumbel needs considered ≥ 1, scale > 0 and noise ≥ 0: got {self}.")
 
-    def begin(self, tree: Tree, simulations: int, rng: np.random.Generator | None) -> Any:
+    def _begin(self, tree: Tree, simulations: int, rng: np.random.Generator | None) -> Any:
         priors = tree.priors[tree.roots].astype(float)
         with np.errstate(divide="ignore"):
             preferences = np.log(priors)
@@ -56,10 +56,10 @@ class Gumbel:
         rounds = np.maximum(np.ceil(np.log2(alive)).astype(np.int64), 1)
         return _Halving(preferences, ranking, alive, np.zeros_like(alive), simulations // rounds)
 
-    def select(self, tree: Tree, halving: Any, chosen: np.ndarray) -> None:
+    def _choose_moves(self, tree: Tree, halving: Any, chosen: np.ndarray) -> None:
         _select(tree, halving, float(self.scale), chosen)
 
-    def conclude(self, tree: Tree, halving: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def _result(self, tree: Tree, halving: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         policy, values = np.empty(halving.preferences.shape), np.empty(len(tree.roots))
         _conclude(tree, halving, float(self.scale), policy, values)
         return halving.ranking[:, 0].copy(), policy, values

@@ -70,10 +70,10 @@ def _search(
     store, stored = np.empty((len(tree.values), *states.shape[1:]), states.dtype), games
     store[:games] = states
     _expand(tree, tree.roots, np.zeros(games), states, view, evaluate)
-    plan = rule.begin(tree, simulations, explore)
+    plan = rule._begin(tree, simulations, explore)
     chosen, new = np.empty((2, games), np.int64), np.empty((3, games), np.int64)
     for simulation in range(1, simulations + 1):
-        rule.select(tree, plan, chosen)
+        rule._choose_moves(tree, plan, chosen)
         if count := find_new_moves(tree, simulation, stored, chosen, new):
             following, rewards = game.step(store.take(new[1, :count], 0), new[2, :count])
             if following.dtype != store.dtype or following.shape != (count, *states.shape[1:]):
@@ -84,7 +84,7 @@ def _search(
             store[stored : stored + count], stored = following, stored + count
             _expand(tree, new[0, :count], rewards, following, checked_view(game, following), evaluate)
         back_up(tree, chosen, discount)
-    action, policy, value = rule.conclude(tree, plan)
+    action, policy, value = rule._result(tree, plan)
     return SearchResult(action, value, policy, *tree.root_moves())
 
 

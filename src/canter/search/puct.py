@@ -37,7 +37,7 @@ class PUCT:
         ):
             raise UsageError(f"PUCT needs c ≥ 0, noise in [0, 1], alpha > 0 and temperature ≥ 0: got {self}.")
 
-    def begin(self, tree: Tree, simulations: int, rng: np.random.Generator | None) -> Any:
+    def _begin(self, tree: Tree, simulations: int, rng: np.random.Generator | None) -> Any:
         if rng is not None and self.noise:
             priors = tree.priors[tree.roots]
             legal = priors > 0
@@ -48,10 +48,10 @@ class PUCT:
             )
         return rng
 
-    def select(self, tree: Tree, rng: Any, chosen: np.ndarray) -> None:
+    def _choose_moves(self, tree: Tree, rng: Any, chosen: np.ndarray) -> None:
         _select(tree, float(self.c), chosen)
 
-    def conclude(self, tree: Tree, rng: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def _result(self, tree: Tree, rng: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         _, visits, q = tree.root_moves()
         policy = visits / visits.sum(1, keepdims=True)
         if rng is None or not self.temperature:

@@ -128,7 +128,7 @@ def assert_seeds_are_independent(env):
         env.set_seed(seed)
         firsts.append(env.reset()["observation"])
     assert torch.equal(firsts[0], firsts[2])
-    assert len(torch.cat(firsts[:2]).unique(dim=0)) == 2 * env.num_rows
+    assert len(torch.cat(firsts[:2]).unique(dim=0)) == 2 * env._batch_rows
 
 
 @pytest.mark.parametrize(

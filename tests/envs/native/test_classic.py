@@ -23,10 +23,10 @@ def test_each_step_equals_gymnasiums_from_the_same_state(env_id):
     rows, rng = 1500, np.random.default_rng(0)
     twin, original = TWINS[env_id](rows), gymnasium.make(env_id).unwrapped
     states = rng.uniform(*STATE_RANGES[env_id], twin.state.shape)
-    actions = twin.action_spec.draw(rng).numpy()
+    actions = twin.action_spec._rand_from(rng).numpy()
     actions = actions * 2 if actions.dtype.kind == "f" else actions  # Beyond the bounds too.
     twin.state[:] = states
-    outcome = twin.step_rows({"action": actions})
+    outcome = twin._step_rows({"action": actions})
     for row in range(rows):
         original.reset()
         original.state = states[row].copy()

@@ -90,4 +90,4 @@ def assert_specs_hold(env, data):
         for key, spec in specs.items():
             steps = entries[key].movedim(data.ndim - 1, 0)
             assert steps.shape[1:] == spec.shape, key
-            assert spec.violation(steps) is None, key
+            assert spec._violation(steps) is None, key

@@ -143,7 +143,14 @@ def batch(case, lengths):
 def test_every_transform_has_a_case():
     made = [case.make(envs, plain) for case in CASES.values()]
     covered = {type(part).__name__ for transform in made for part in transform.modules()}
-    tested_apart = {"ActionMask", "FrameSkipTransform", "Transform", "TransformedEnv", "VecNorm"}
+    tested_apart = {
+        "ActionMask",
+        "ArrayTransform",
+        "FrameSkipTransform",
+        "Transform",
+        "TransformedEnv",
+        "VecNorm",
+    }
     assert set(transforms.__all__) - covered == tested_apart
 
 

@@ -12,6 +12,7 @@ from canter.algorithms.common.actors import ActorNetwork
 from canter.algorithms.common.interface import Interface
 from canter.core.moments import RunningMoments
 from canter.core.record import Key, Record
+from canter.envs.adapters.spaces import walk_space
 
 OBSERVATION_EPS = 1e-8
 OBSERVATION_CLIP = 10.0
@@ -36,7 +37,7 @@ class Policy(nn.Module):
         self.register_buffer("deviation", torch.ones(size, dtype=torch.float64))
         self._observation_starts = _starts(interface.observation_codec.keys, interface.observation_space)
         self._action_starts = _starts(interface.action_codec.keys, interface.action_space)
-        self._first_input_dims = len(_leaves(interface.observation_space)[0].shape or ())
+        self._first_input_dims = len(next(walk_space(interface.observation_space))[1].shape or ())
         self.input_keys = list(interface.observation_codec.keys)
         if interface.mask_key and interface.mask_key not in self.input_keys:
             self.input_keys.append(interface.mask_key)
@@ -95,12 +96,5 @@ class Policy(nn.Module):
 
 def _starts(keys: list[Key], space: spaces.Space) -> dict[Key, Tensor]:
     """The first option of each choice that does not count from 0."""
-    starts = zip(keys, (getattr(leaf, "start", 0) for leaf in _leaves(space)), strict=True)
+    starts = zip(keys, (getattr(leaf, "start", 0) for _, leaf in walk_space(space)), strict=True)
     return {key: torch.tensor(np.asarray(start, np.int64)) for key, start in starts if np.any(start)}
-
-
-def _leaves(space: spaces.Space) -> list[spaces.Space]:
-    if not isinstance(space, spaces.Dict | spaces.Tuple):
-        return [space]
-    members = space.values() if isinstance(space, spaces.Dict) else space
-    return [leaf for member in members for leaf in _leaves(member)]

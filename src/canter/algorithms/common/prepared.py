@@ -29,45 +29,45 @@ class Prepare(EpisodeTransform):
         self._frames = [0]
         self._inner_step: Record = {}  # What the env gave last, which its own transforms may need back.
 
-    def describe(self, env: EnvBase) -> None:
+    def _fit_to(self, env: EnvBase) -> None:
         rows, features, actions = env.batch_size, self._features, self._actions
         specs: dict[str, Any] = {
             key: Unbounded((*rows, *features.shapes[key]), dtype=features.dtypes[key])
             for key in features.keys
         }
-        env.action_masks, env.array_device = {}, None
+        env._mask_keys, env._array_device = {}, None
         if self._interface.mask_key:
             specs["action_mask"] = Binary(actions.size, (*rows, actions.size), dtype=arrays.torch_dtype(bool))
-            env.action_masks = {"action": "action_mask"}
+            env._mask_keys = {"action": "action_mask"}
         env.device, env.observation_spec = None, Composite(specs, shape=rows)
         env.done_spec, env.state_spec = Composite(shape=rows), Composite(shape=rows)
         env.action_spec = (
             Categorical(actions.size, rows) if actions.discrete else Bounded(-1, 1, (*rows, actions.size))
         )
 
-    def reset_rows(self, env: EnvBase, mask: np.ndarray, given: Record, **options: Any) -> Record:
+    def _reset_rows(self, env: EnvBase, mask: np.ndarray, given: Record, **options: Any) -> Record:
         step = self._inner_step
         try:
             if step and 0 in mask.tobytes():
-                env.restart_rows(step, mask)
+                env._restart_rows(step, mask)
             else:
-                step.update(env.reset_rows(mask, {}))
+                step.update(env._reset_rows(mask, {}))
         except EnvOutputError as error:
             raise self._with_frame(error) from error
         return self._prepared(step, env)
 
-    def step_rows(self, env: EnvBase, record: Record) -> Record:
+    def _step_rows(self, env: EnvBase, record: Record) -> Record:
         step = self._inner_step
         actions = self._actions(record["action"])
         if self._interface.one_hot_action:
             actions = {
                 key: np.eye(self._actions.size, dtype=np.int64)[index] for key, index in actions.items()
             }
-        if env.array_device:
+        if env._array_device:
             actions = {key: arrays.like(action, step["done"]) for key, action in actions.items()}
         step |= actions
         try:
-            step |= env.step_rows(step)
+            step |= env._step_rows(step)
         except EnvOutputError as error:
             raise self._with_frame(error) from error
         outcome = self._prepared(step, env)
@@ -86,7 +86,7 @@ class Prepare(EpisodeTransform):
         return floats
 
     def _prepared(self, step: Record, env: EnvBase) -> Record:
-        if env.array_device:
+        if env._array_device:
             step = {key: arrays.to_host(array) for key, array in step.items()}
         for key in self._float_keys:
             self._finite(key, step[key])
@@ -120,7 +120,7 @@ class Prepare(EpisodeTransform):
     def set_extra_state(self, state: dict[str, Any]) -> None:
         self._frames[0] = state["frames"]
         self._inner_step = snapshot.thaw_record(
-            state["step"], self.parent.array_device if self.parent else None
+            state["step"], self.parent._array_device if self.parent else None
         )
 
 

@@ -25,11 +25,11 @@ class Refill:
         env, state = self._collector.env, self._collector.state
         for before, after in self._places:
             if any_true(state["done"]):
-                env.restart_ended(state)
+                env._restart_ended(state)
             state.update(policy(state))
             for key, place in before:
                 place[...] = state[key]
-            state.update(env.step_rows(state))
+            state.update(env._step_rows(state))
             for key, place in after:
                 place[...] = state[key]
             del state["reward"]

@@ -53,7 +53,7 @@ class ReplayLearner(EnvAlgorithm):
         self.loss: Any = self.make_loss().make_value_estimator(gamma=settings.gamma)
         self._targets = {
             id(module): copy
-            for delayed, target in self.loss.target_pairs()
+            for delayed, target in self.loss._target_pairs()
             for module, copy in zip(delayed.modules(), target.modules(), strict=True)
         }
         own = {"torso": self.actor.torso, "head": self.actor.head, **self.networks}
@@ -64,7 +64,7 @@ class ReplayLearner(EnvAlgorithm):
         self._updater: Any
         if settings.backend == "fused":
             self._gradients = self.fused_gradients()
-            self._updater = FusedTargets(self.loss.target_pairs(), settings.tau)
+            self._updater = FusedTargets(self.loss._target_pairs(), settings.tau)
         else:
             self._gradients, self._updater = self._autograd, SoftUpdate(self.loss, tau=settings.tau)
         self._step = compiled_if_asked(self._descend, settings)

@@ -24,14 +24,14 @@ class Task:
     """
 
     def __init__(self, env: EnvBase, interface: Interface, settings: Settings) -> None:
-        self.interface, self.rows, self.frames = interface, env.num_rows, 0
+        self.interface, self.rows, self.frames = interface, env._batch_rows, 0
         self._clip_rewards, self._seed = settings.clip_rewards, settings.seed
         self.env = TransformedEnv(env, Compose(Prepare(interface)), auto_unwrap=False)
         self.observation_moments: RunningMoments | None = None
         if settings.normalize_observations and interface.features.vector_size:
             normalizer = _Normalize()
             self.env.append_transform(normalizer)
-            self.observation_moments = normalizer.moments["observation"]
+            self.observation_moments = normalizer._moments["observation"]
         self.env.set_seed(derive_seed(settings.seed, "env"))
         self._collector = FlatCollector(self.env)
         self._refill: Refill | None = None

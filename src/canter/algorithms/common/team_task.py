@@ -47,9 +47,9 @@ class TeamTask:
             for name, size in sizes.items()
             if size and settings.normalize_observations
         }
-        self._logs = {name: EpisodeLog(env.num_rows) for name in counts}
+        self._logs = {name: EpisodeLog(env._batch_rows) for name in counts}
         self._scalers = {
-            name: RewardScaler(env.num_rows * count, settings.gamma)
+            name: RewardScaler(env._batch_rows * count, settings.gamma)
             for name, count in counts.items()
             if settings.normalize_rewards
         }
@@ -68,7 +68,7 @@ class TeamTask:
             return acted
 
         batch = self._collector.collect(act, steps)
-        self.frames += self.env.num_rows * steps
+        self.frames += self.env._batch_rows * steps
         for name, log in self._logs.items():
             log.add(
                 {("next", "reward"): earned(batch, name).mean(2), ("next", "done"): batch["next", "done"]}

@@ -64,7 +64,7 @@ class Table:
         after = game.view(self._states)
         running = after.legal.any(1)
         discounts = self._settings.gamma * np.where(after.player == before.player, 1.0, -1.0) * running
-        if len(ended := (~running).nonzero()[0]):
+        if len(ended := np.flatnonzero(~running)):
             self._states[ended], openings = self._openings(len(ended))
             for row, opening in zip(ended.tolist(), openings, strict=True):
                 lengths.append(len(self._moves[row]))

@@ -47,7 +47,7 @@ class WorkerPool:
     ) -> None:
         if timeout is not None and not timeout > 0:
             raise UsageError(f"timeout must be a positive number of seconds, or None: got {timeout}.")
-        pickled = [_pickled(maker) for maker in makers]
+        pickled = [pickled_maker(maker) for maker in makers]
         self._workers: list[_Worker] = []
         self._owner = os.getpid()
         self._when_dropped = weakref.finalize(self, _stop, self._workers, self._owner, _STOP_SECONDS)
@@ -187,7 +187,7 @@ def _hang_up() -> NoReturn:
     raise Hangup
 
 
-def _pickled(maker: Callable[[], object]) -> Pickled:
+def pickled_maker(maker: Callable[[], object]) -> Pickled:
     try:
         return Pickled.of(maker)
     except Exception as error:

@@ -63,14 +63,14 @@ class TensorSpec(ABC):
     def ndim(self) -> int:
         return len(self.shape)
 
-    def draw(self, rng: np.random.Generator, shape: Shape | None = None) -> torch.Tensor:
+    def _rand_from(self, rng: np.random.Generator, shape: Shape | None = None) -> torch.Tensor:
         """Random values of shape `(*shape, *self.shape)` from the given generator."""
         values = np.asarray(self._draw(rng, (*as_shape(shape), *self.shape)))
         return torch.from_numpy(values).to(self.device, self.dtype)
 
     def rand(self, shape: Shape | None = None) -> torch.Tensor:
         """Random values of shape `(*shape, *self.shape)`, seeded by torch's global generator."""
-        return self.draw(generator_from_torch(), shape)
+        return self._rand_from(generator_from_torch(), shape)
 
     def zero(self, shape: Shape | None = None) -> torch.Tensor:
         """Zeros of shape `(*shape, *self.shape)`, whether or not the range holds them."""
@@ -78,9 +78,9 @@ class TensorSpec(ABC):
 
     def is_in(self, value: torch.Tensor) -> bool:
         """Whether `value` has this dtype, ends in this shape and lies in the range."""
-        return self.violation(value) is None
+        return self._violation(value) is None
 
-    def violation(self, value: torch.Tensor) -> str | None:
+    def _violation(self, value: torch.Tensor) -> str | None:
         """How `value` breaks this spec, in words; None when it does not."""
         if value.ndim < self.ndim or value.shape[value.ndim - self.ndim :] != self.shape:
             return f"has shape {list(value.shape)}, which does not end in {list(self.shape)}"

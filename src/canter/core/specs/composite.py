@@ -122,12 +122,12 @@ class Composite:
         """The spec of every tensor, by its full key."""
         return dict(self.items(include_nested=True, leaves_only=True))
 
-    def draw(self, rng: np.random.Generator, shape: Shape | None = None) -> TensorDict:
-        return self._filled(lambda spec: spec.draw(rng, shape), shape)
+    def _rand_from(self, rng: np.random.Generator, shape: Shape | None = None) -> TensorDict:
+        return self._filled(lambda spec: spec._rand_from(rng, shape), shape)
 
     def rand(self, shape: Shape | None = None) -> TensorDict:
         """Random values, with the batch size `(*shape, *self.shape)`."""
-        return self.draw(generator_from_torch(), shape)
+        return self._rand_from(generator_from_torch(), shape)
 
     def zero(self, shape: Shape | None = None) -> TensorDict:
         """Zeros, with the batch size `(*shape, *self.shape)`."""

@@ -21,7 +21,7 @@ from canter.envs.adapters.vector_kinds import USE_SYNC, layers
 from canter.envs.base import EnvBase
 
 _EXTRA_OF_PACKAGE = {"box2d": "box2d", "mujoco": "mujoco", "ale_py": "atari"}
-_JOINED_METHODS = ("reset_rows", "step_rows", "_save_state", "_load_state")
+_JOINED_METHODS = ("_reset_rows", "_step_rows", "_save_state", "_load_state")
 
 
 class GymWrapper(EnvBase):
@@ -60,7 +60,7 @@ class GymWrapper(EnvBase):
             raise TypeError(f"Expected a Gymnasium env, not {env!r}. To make one by its id, use GymEnv.")
         batch = (env.num_envs,) if isinstance(env, VectorEnv) else ()
         super().__init__(device=device, batch_size=batch)
-        self.array_device = None
+        self._array_device = None
         given: Any = env
         # A plain sync vector env is a list of envs, which we step faster ourselves and can restore.
         singles = given.envs if type(env) is SyncVectorEnv else [] if batch else [given]
@@ -90,7 +90,7 @@ class GymWrapper(EnvBase):
 
     @property
     def _in_place_key(self) -> Key | None:  # type: ignore[override]
-        is_plain = type(self).step_rows is GymWrapper.step_rows and isinstance(self._simulator, GymList)
+        is_plain = type(self)._step_rows is GymWrapper._step_rows and isinstance(self._simulator, GymList)
         return "pixels" if is_plain and self._simulator.screens else None
 
     def _list(self, singles: Sequence[gymnasium.Env]) -> GymList:
@@ -111,10 +111,10 @@ class GymWrapper(EnvBase):
         joined._simulator = first._list([env._env for env in envs])
         return joined
 
-    def reset_rows(self, mask: np.ndarray, given: Record, **options: Any) -> Record:
+    def _reset_rows(self, mask: np.ndarray, given: Record, **options: Any) -> Record:
         return self._simulator.reset(mask, **options)
 
-    def step_rows(self, record: Record) -> Record:
+    def _step_rows(self, record: Record) -> Record:
         return self._simulator.step(record)
 
     def _step_into(self, record: Record, place: np.ndarray) -> Record:

@@ -47,7 +47,7 @@ class PettingZooWrapper(EnvBase):
         device: Device = None,
     ) -> None:
         super().__init__(device=device, batch_size=())
-        self.array_device = None
+        self._array_device = None
         self._env = env = as_parallel(env)
         self.use_mask, self.done_on_any = use_mask, done_on_any is None or done_on_any
         self.group_map = grouped(env, group_map)
@@ -61,7 +61,7 @@ class PettingZooWrapper(EnvBase):
             if use_mask:
                 group.specs["observation"]["mask"] = flag_spec(len(group.agents))
             if group.masked:
-                self.action_masks[group.name, "action"] = (group.name, MASK)
+                self._mask_keys[group.name, "action"] = (group.name, MASK)
         specs = {
             kind: Composite({group.name: group.specs[kind] for group in self.groups})
             for kind in self.groups[0].specs
@@ -92,13 +92,13 @@ class PettingZooWrapper(EnvBase):
         self._alive = set(self._env.agents)
         return result[0], result[1] or {}
 
-    def reset_rows(self, mask: np.ndarray, given: Record, **options: Any) -> Record:
+    def _reset_rows(self, mask: np.ndarray, given: Record, **options: Any) -> Record:
         observations, infos = self._begin(options)
         if not self._alive:
             raise EnvOutputError("After a reset, env.agents is empty. List the agents that act first.")
         return self._record(observations, infos, set(), set())
 
-    def step_rows(self, record: Record) -> Record:
+    def _step_rows(self, record: Record) -> Record:
         if not self._alive:
             raise UsageError("No agent is left in this episode. Reset the env.")
         taken = {key: arrays.copy(arrays.to_host(record[key])) for key in self.action_keys}
@@ -180,11 +180,11 @@ class PettingZooWrapper(EnvBase):
         if "actions" in state:
             self._restore(state["generators"])
             arguments = {name: snapshot.thaw(frozen) for name, frozen in state["arguments"].items()}
-            self.reset_rows(np.ones(1, bool), {}, **arguments)
+            self._reset_rows(np.ones(1, bool), {}, **arguments)
             actions = snapshot.thaw_record(state["actions"])
             for taken in zip(*actions.values(), strict=True):
                 if self._alive:
-                    self.step_rows(dict(zip(actions, taken, strict=True)))
+                    self._step_rows(dict(zip(actions, taken, strict=True)))
         self._restore(state["now"])
         reached = snapshot.thaw_record(state["reached"]).items()
         return all(np.array_equal(self._latest.get(key, ()), array, equal_nan=True) for key, array in reached)

@@ -41,7 +41,7 @@ class SpaceCodec:
         prefix = () if isinstance(space, spaces.Dict) else (name,)
         self._leaves = {
             path: _leaf(as_key((*prefix, *map(str, path))), part, categorical)
-            for path, part in _walk(space, ())
+            for path, part in walk_space(space)
         }
         self._plain = self._leaves.get(())
         self.keys = [leaf.key for leaf in self._leaves.values()]
@@ -245,12 +245,12 @@ def _members(space: spaces.Space) -> dict[Any, spaces.Space] | None:
     return dict(enumerate(space.spaces)) if isinstance(space, spaces.Tuple) else None
 
 
-def _walk(space: spaces.Space, path: Path) -> Iterator[tuple[Path, spaces.Space]]:
+def walk_space(space: spaces.Space, path: Path = ()) -> Iterator[tuple[Path, spaces.Space]]:
     members = _members(space)
     if members is None:
         yield path, space
     for name, member in (members or {}).items():
-        yield from _walk(member, (*path, name))
+        yield from walk_space(member, (*path, name))
 
 
 def _assemble(space: spaces.Space, path: Path, value_at: Callable[[Path], Any]) -> Any:

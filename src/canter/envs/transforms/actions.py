@@ -24,7 +24,7 @@ class ActionMask(EpisodeTransform):
         super().__init__()
         self._action_key, self._mask_key = as_key(action_key), as_key(mask_key)
 
-    def describe(self, env: EnvBase) -> None:
+    def _fit_to(self, env: EnvBase) -> None:
         _, action = find_spec(self, env, self._action_key, ["action"])
         _, mask = find_spec(self, env, self._mask_key, ["observation"])
         if not isinstance(action, Categorical | OneHot):
@@ -34,7 +34,7 @@ class ActionMask(EpisodeTransform):
             raise UsageError(
                 f"The mask {self._mask_key!r} must have shape {[*choices, action.n]}, not {list(mask.shape)}."
             )
-        env.action_masks[self._action_key] = self._mask_key
+        env._mask_keys[self._action_key] = self._mask_key
 
 
 class ActionDiscretizer(EpisodeTransform):
@@ -72,7 +72,7 @@ class ActionDiscretizer(EpisodeTransform):
         self.sampling = self.SamplingStrategy(sampling or 0)
         self.categorical = categorical
 
-    def describe(self, env: EnvBase) -> None:
+    def _fit_to(self, env: EnvBase) -> None:
         _, spec = find_spec(self, env, self.in_keys_inv[0], ["action"])
         if not (isinstance(spec, Bounded) and spec.low.isfinite().all() and spec.high.isfinite().all()):
             raise UsageError(f"ActionDiscretizer needs an action with finite bounds, not {spec}.")
@@ -140,26 +140,26 @@ class FrameSkipTransform(EpisodeTransform):
         self.frame_skip = frame_skip
 
     def _attach(self, parent: EnvBase) -> None:
-        if parent.num_rows > 1 and self.frame_skip > 1:
+        if parent._batch_rows > 1 and self.frame_skip > 1:
             raise UsageError(
                 "FrameSkipTransform cannot wrap a batch, whose envs would have to stop at different frames. "
                 "Add it to each env, inside the batch."
             )
         super()._attach(parent)
 
-    def step_rows(self, env: EnvBase, record: Record) -> Record:
+    def _step_rows(self, env: EnvBase, record: Record) -> Record:
         actions = {key: record[key] for key in env.action_keys}
-        outcome = env.step_rows(record)
+        outcome = env._step_rows(record)
         for _ in range(self.frame_skip - 1):
             if arrays.any_true(outcome["done"]):
                 break
             earned = {key: arrays.copy(outcome.pop(key)) for key in env.reward_keys}
-            outcome = env.step_rows(record | outcome | actions)
+            outcome = env._step_rows(record | outcome | actions)
             for key, reward in earned.items():
                 outcome[key] = reward + outcome[key]
         return outcome
 
-    def describe(self, env: EnvBase) -> None:
+    def _fit_to(self, env: EnvBase) -> None:
         for key, spec in env.full_reward_spec.leaves().items():
             if isinstance(spec, Bounded):
                 low, high = (torch.stack([end] * self.frame_skip).cumsum(0) for end in spec.space)

@@ -135,7 +135,7 @@ class Transform(torch.nn.Module):
         if not self._overrides("_inv_call"):
             require_keys(self, self.in_keys_inv, spec_keys(parent, (*INPUTS, "observation"), False))
 
-    def describe(self, env: EnvBase) -> None:
+    def _fit_to(self, env: EnvBase) -> None:
         """Change the specs of `env`, which start as copies of the parent's, to those after this transform."""
         env.full_observation_spec = self.transform_observation_spec(env.full_observation_spec.clone())
         env.full_action_spec = self.transform_action_spec(env.full_action_spec.clone())
@@ -153,24 +153,24 @@ class Transform(torch.nn.Module):
         if self._owner:
             self._owner._build_stages()
 
-    def reset_rows(self, env: EnvBase, mask: np.ndarray, given: Record, **options: Any) -> Record:
-        """`env.reset_rows` as seen through this transform."""
-        fresh = env.pack(env.reset_rows(mask, given, **options))
+    def _reset_rows(self, env: EnvBase, mask: np.ndarray, given: Record, **options: Any) -> Record:
+        """`env._reset_rows` as seen through this transform."""
+        fresh = env._pack_record(env._reset_rows(mask, given, **options))
         request = env._reset_request(mask, given)
-        result = self._reset(env.pack({}) if request is None else request, fresh)
+        result = self._reset(env._pack_record({}) if request is None else request, fresh)
         record = self._unpack(env, result)
         for key in (*env.reward_keys, *self._reward_keys_after):
             record.pop(key, None)
         return record
 
-    def step_rows(self, env: EnvBase, record: Record) -> Record:
-        """`env.step_rows` as seen through this transform."""
-        before = env.pack(record if self._overrides("_step") else {})
+    def _step_rows(self, env: EnvBase, record: Record) -> Record:
+        """`env._step_rows` as seen through this transform."""
+        before = env._pack_record(record if self._overrides("_step") else {})
         if self.in_keys_inv or self._overrides("_inv_call"):
-            record = self._unpack(env, self._inv_call(env.pack(record)))
-        outcome = self._unpack(env, self._step(before, env.pack(env.step_rows(record))))
+            record = self._unpack(env, self._inv_call(env._pack_record(record)))
+        outcome = self._unpack(env, self._step(before, env._pack_record(env._step_rows(record))))
         # A transform that ends an episode may have set just one of the flags.
-        done, terminated, truncated = (outcome[flag].reshape((env.num_rows, 1)) != 0 for flag in FLAGS)
+        done, terminated, truncated = (outcome[flag].reshape((env._batch_rows, 1)) != 0 for flag in FLAGS)
         outcome["done"], outcome["truncated"] = done | terminated | truncated, truncated
         outcome["terminated"] = terminated | (done & ~truncated)
         return outcome
@@ -182,7 +182,7 @@ class Transform(torch.nn.Module):
         )
 
     def _unpack(self, env: EnvBase, result: Any) -> Record:
-        return arrays.copy_record(env.unpack(self._checked(result)))
+        return arrays.copy_record(env._unpack_record(self._checked(result)))
 
     def _checked(self, result: Any) -> TensorDictBase:
         if not isinstance(result, TensorDictBase):
@@ -202,8 +202,8 @@ class ArrayTransform(Transform):
     """A transform on flat records, which builds no TensorDict. Its code must suit NumPy and torch alike.
 
     A per-key one overrides `apply_array` and `apply_spec`, and perhaps `invert_array`. One that reads several
-    keys overrides `_apply_record`, `describe` and `forward`; one with state overrides `reset_rows` and
-    `step_rows`. None writes to the arrays it gets.
+    keys overrides `_apply_record`, `describe` and `forward`; one with state overrides `_reset_rows` and
+    `_step_rows`. None writes to the arrays it gets.
     """
 
     _value_dims = 0  # The trailing dimensions that it works on, none of which may be a batch dimension.
@@ -226,7 +226,7 @@ class ArrayTransform(Transform):
         """The spec of what `apply_array` makes of the values of `spec`."""
         return spec
 
-    def describe(self, env: EnvBase) -> None:
+    def _fit_to(self, env: EnvBase) -> None:
         inverse = zip(self.in_keys_inv, self.out_keys_inv, strict=True)
         for kinds, pairs in ((OUTPUTS, live_key_pairs(self)), (INPUTS, inverse)):
             for source, target in pairs:
@@ -238,7 +238,7 @@ class ArrayTransform(Transform):
                 if kinds is INPUTS:
                     put_spec(env, kind, source, None)
                 put_spec(env, "observation" if kind == "done" else kind, target, self.apply_spec(spec))
-        super().describe(env)
+        super()._fit_to(env)
 
     def _check_dims(self, key: Key, shape: torch.Size, batch_dims: int) -> None:
         if len(shape) - batch_dims < self._value_dims:
@@ -265,11 +265,11 @@ class ArrayTransform(Transform):
                 inverted[target] = self.invert_array(record[source])
         return inverted
 
-    def reset_rows(self, env: EnvBase, mask: np.ndarray, given: Record, **options: Any) -> Record:
-        return self._apply_record(env.reset_rows(mask, self._invert_record(given), **options))
+    def _reset_rows(self, env: EnvBase, mask: np.ndarray, given: Record, **options: Any) -> Record:
+        return self._apply_record(env._reset_rows(mask, self._invert_record(given), **options))
 
-    def step_rows(self, env: EnvBase, record: Record) -> Record:
-        return self._apply_record(env.step_rows(self._invert_record(record)))
+    def _step_rows(self, env: EnvBase, record: Record) -> Record:
+        return self._apply_record(env._step_rows(self._invert_record(record)))
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         for source, target in stored_key_pairs(self, tensordict):

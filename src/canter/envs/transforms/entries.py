@@ -62,7 +62,7 @@ class CatTensors(ArrayTransform):
             self._choose(parent.observation_keys)
         require_keys(self, self.in_keys, parent.observation_keys)
 
-    def describe(self, env: EnvBase) -> None:
+    def _fit_to(self, env: EnvBase) -> None:
         joined = self.forward(env.observation_spec.zero())[self.out_keys[0]]
         for key in set(self.in_keys) if self._del_keys else ():
             put_spec(env, "observation", key, None)
@@ -120,8 +120,8 @@ class DoubleToFloat(ArrayTransform):
             self.in_keys_inv = self.out_keys_inv = doubles
         super()._attach(parent)
 
-    def describe(self, env: EnvBase) -> None:
-        super().describe(env)
+    def _fit_to(self, env: EnvBase) -> None:
+        super()._fit_to(env)
         for key in spec_keys(env, ("observation", "reward")) if self._casts_all else ():
             kind, spec = find_spec(self, env, key, OUTPUTS)
             if spec.dtype is torch.float64:
@@ -180,7 +180,7 @@ class RenameTransform(ArrayTransform):
         self.create_copy = create_copy
         self._moves: dict[Key, Key] = {}
 
-    def describe(self, env: EnvBase) -> None:
+    def _fit_to(self, env: EnvBase) -> None:
         assert self.parent is not None
         pairs, inverse = (
             list(live_key_pairs(self)),
@@ -203,8 +203,8 @@ class RenameTransform(ArrayTransform):
             is_flag = kind == "done" and not isinstance(spec, Composite)
             put_spec(env, "observation" if is_flag else kind, target, spec.clone())
         actions = _leaf_moves(inverse, self.parent.action_keys)
-        masks = env.action_masks.items()
-        env.action_masks = {actions.get(key, key): self._moves.get(mask, mask) for key, mask in masks}
+        masks = env._mask_keys.items()
+        env._mask_keys = {actions.get(key, key): self._moves.get(mask, mask) for key, mask in masks}
 
     def _apply_record(self, record: Record) -> Record:
         return _move(record, self._moves, self.create_copy)

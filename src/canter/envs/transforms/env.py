@@ -25,7 +25,7 @@ class _View(EnvBase):
         self._resemble(inner)
 
     def _resemble(self, env: EnvBase) -> None:
-        self.array_device, self.action_masks = env.array_device, dict(env.action_masks)
+        self._array_device, self._mask_keys = env._array_device, dict(env._mask_keys)
         # The entries that transforms read back at the following step, and the names of those transforms.
         self._carried: dict[Key, str] = dict(env._carried) if isinstance(env, _View) else {}
         self._copy_specs(env)
@@ -33,8 +33,8 @@ class _View(EnvBase):
     def set_seed(self, seed: int, static_seed: bool = False) -> int:
         return self._inner.set_seed(seed, static_seed)
 
-    def hand_to(self, token: object) -> bool:
-        return self._inner.hand_to(token)
+    def _hand_to(self, token: object) -> bool:
+        return self._inner._hand_to(token)
 
     def _action_generator(self) -> np.random.Generator:
         return self._inner._action_generator()
@@ -52,24 +52,24 @@ class _Stage(_View):
         super().__init__(inner)
         self._transform = transform
         transform._attach(inner)
-        transform.describe(self)
+        transform._fit_to(self)
         self._check_needed_entries(transform)
         self._carried |= dict.fromkeys(transform._carried_keys(), type(transform).__name__)
 
     def _check_needed_entries(self, transform: Transform) -> None:
         overwritten = [] if isinstance(transform, EpisodeTransform) else transform.out_keys
-        for key, reader in (dict.fromkeys(self.action_masks.values(), "ActionMask") | self._carried).items():
+        for key, reader in (dict.fromkeys(self._mask_keys.values(), "ActionMask") | self._carried).items():
             if (key in overwritten and key in self._carried) or key not in self.observation_spec:
                 raise UsageError(
                     f"{type(transform).__name__} would overwrite or remove {key!r}, which {reader} needs "
                     "at the following step. Keep it, and write the result under another key."
                 )
 
-    def reset_rows(self, mask: np.ndarray, given: Record, **options: Any) -> Record:
-        return self._transform.reset_rows(self._inner, mask, given, **options)
+    def _reset_rows(self, mask: np.ndarray, given: Record, **options: Any) -> Record:
+        return self._transform._reset_rows(self._inner, mask, given, **options)
 
-    def step_rows(self, record: Record) -> Record:
-        return self._transform.step_rows(self._inner, record)
+    def _step_rows(self, record: Record) -> Record:
+        return self._transform._step_rows(self._inner, record)
 
 
 class TransformedEnv(_View):
@@ -149,11 +149,11 @@ class TransformedEnv(_View):
             env = _Stage(env, transform)
         return env
 
-    def reset_rows(self, mask: np.ndarray, given: Record, **options: Any) -> Record:
-        return self._top.reset_rows(mask, given, **options)
+    def _reset_rows(self, mask: np.ndarray, given: Record, **options: Any) -> Record:
+        return self._top._reset_rows(mask, given, **options)
 
-    def step_rows(self, record: Record) -> Record:
-        return self._top.step_rows(record)
+    def _step_rows(self, record: Record) -> Record:
+        return self._top._step_rows(record)
 
     def train(self, mode: bool = True) -> Self:
         """Set the transforms' training mode, in which a `VecNorm` updates its statistics."""

@@ -43,14 +43,14 @@ class StepCounter(EpisodeTransform):
         spec = Bounded(0, limit, (*observation_spec.shape, 1), dtype=torch.int64)
         return observation_spec.set(self.step_count_key, spec)
 
-    def reset_rows(self, env: EnvBase, mask: np.ndarray, given: Record, **options: Any) -> Record:
-        fresh = env.reset_rows(mask, given, **options)
+    def _reset_rows(self, env: EnvBase, mask: np.ndarray, given: Record, **options: Any) -> Record:
+        fresh = env._reset_rows(mask, given, **options)
         fresh[self.step_count_key] = arrays.like(np.zeros((len(mask), 1), np.int64), fresh["done"])
         return fresh
 
-    def step_rows(self, env: EnvBase, record: Record) -> Record:
+    def _step_rows(self, env: EnvBase, record: Record) -> Record:
         count = carried(self, record, self.step_count_key) + 1
-        outcome = env.step_rows(record)
+        outcome = env._step_rows(record)
         outcome[self.step_count_key] = count
         if self.max_steps is not None and arrays.any_true(over := count >= self.max_steps):
             for key in env.done_keys:
@@ -72,13 +72,13 @@ class InitTracker(EpisodeTransform):
             self.init_key, Categorical(2, (*observation_spec.shape, 1), dtype=torch.bool)
         )
 
-    def reset_rows(self, env: EnvBase, mask: np.ndarray, given: Record, **options: Any) -> Record:
-        fresh = env.reset_rows(mask, given, **options)
+    def _reset_rows(self, env: EnvBase, mask: np.ndarray, given: Record, **options: Any) -> Record:
+        fresh = env._reset_rows(mask, given, **options)
         fresh[self.init_key] = arrays.like(np.ones((len(mask), 1), bool), fresh["done"])
         return fresh
 
-    def step_rows(self, env: EnvBase, record: Record) -> Record:
-        outcome = env.step_rows(record)
+    def _step_rows(self, env: EnvBase, record: Record) -> Record:
+        outcome = env._step_rows(record)
         outcome[self.init_key] = arrays.zeros(outcome["done"].shape, outcome["done"])
         return outcome
 
@@ -99,18 +99,18 @@ class RewardSum(EpisodeTransform):
         self.in_keys, self.out_keys = key_pairs(list(sources), targets or sums)
         super()._attach(parent)
 
-    def describe(self, env: EnvBase) -> None:
+    def _fit_to(self, env: EnvBase) -> None:
         specs = env.observation_spec.leaves() | env.full_reward_spec.leaves()
         sums = zip(self.in_keys, self.out_keys, strict=True)
         self._sums = {target: Unbounded(specs[key].shape, dtype=specs[key].dtype) for key, target in sums}
         env.observation_spec = env.observation_spec.update(self._sums)
-        self._zeros = env.unpack(Composite(self._sums, shape=env.batch_size).zero())
+        self._zeros = env._unpack_record(Composite(self._sums, shape=env.batch_size).zero())
 
-    def reset_rows(self, env: EnvBase, mask: np.ndarray, given: Record, **options: Any) -> Record:
-        return env.reset_rows(mask, given, **options) | self._zeros
+    def _reset_rows(self, env: EnvBase, mask: np.ndarray, given: Record, **options: Any) -> Record:
+        return env._reset_rows(mask, given, **options) | self._zeros
 
-    def step_rows(self, env: EnvBase, record: Record) -> Record:
-        outcome = env.step_rows(record)
+    def _step_rows(self, env: EnvBase, record: Record) -> Record:
+        outcome = env._step_rows(record)
         for source, target in zip(self.in_keys, self.out_keys, strict=True):
             outcome[target] = carried(self, record, target) + outcome[source]
         return outcome

@@ -62,8 +62,8 @@ class CatFrames(ArrayTransform):
         padded_low, padded_high = (self._first_stack(end) for end in spec.space)
         return Bounded(low.minimum(padded_low), high.maximum(padded_high), dtype=spec.dtype)
 
-    def reset_rows(self, env: EnvBase, mask: np.ndarray, given: Record, **options: Any) -> Record:
-        fresh = env.reset_rows(mask, given, **options)
+    def _reset_rows(self, env: EnvBase, mask: np.ndarray, given: Record, **options: Any) -> Record:
+        fresh = env._reset_rows(mask, given, **options)
         for source, target in self._pairs:
             if mask.all() or target not in self._stacks:
                 stack = self._first_stack(fresh[source])
@@ -73,10 +73,10 @@ class CatFrames(ArrayTransform):
             fresh[target] = self._stacks[target] = stack
         return fresh
 
-    def step_rows(self, env: EnvBase, record: Record) -> Record:
+    def _step_rows(self, env: EnvBase, record: Record) -> Record:
         if not self._stacks:
             raise UsageError("CatFrames has no frames yet: reset the env before its first step.")
-        outcome = env.step_rows(record)
+        outcome = env._step_rows(record)
         for source, target in self._pairs:
             outcome[target] = self._stacks[target] = self._pushed(self._stacks[target], outcome[source])
         return outcome
@@ -161,4 +161,4 @@ class CatFrames(ArrayTransform):
         return snapshot.freeze_record(self._stacks)
 
     def set_extra_state(self, state: list[Any]) -> None:
-        self._stacks = snapshot.thaw_record(state, self.parent.array_device if self.parent else None)
+        self._stacks = snapshot.thaw_record(state, self.parent._array_device if self.parent else None)

@@ -28,16 +28,16 @@ class TensorDictPrimer(EpisodeTransform):
     def _carried_keys(self) -> list[Key]:
         return list(self.primers.leaves())
 
-    def describe(self, env: EnvBase) -> None:
+    def _fit_to(self, env: EnvBase) -> None:
         batched = self.primers.expand(env.batch_size)
         env.observation_spec = env.observation_spec.update(batched)
-        self._zeros = env.unpack(batched.zero())
+        self._zeros = env._unpack_record(batched.zero())
 
-    def reset_rows(self, env: EnvBase, mask: np.ndarray, given: Record, **options: Any) -> Record:
-        return env.reset_rows(mask, given, **options) | self._zeros
+    def _reset_rows(self, env: EnvBase, mask: np.ndarray, given: Record, **options: Any) -> Record:
+        return env._reset_rows(mask, given, **options) | self._zeros
 
-    def step_rows(self, env: EnvBase, record: Record) -> Record:
-        outcome = env.step_rows(record)
+    def _step_rows(self, env: EnvBase, record: Record) -> Record:
+        outcome = env._step_rows(record)
         for key in self._zeros:
             written = record.get(next_key(key))
             outcome[key] = carried(self, record, key) if written is None else written

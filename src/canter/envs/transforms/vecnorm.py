@@ -43,7 +43,7 @@ class VecNorm(ArrayTransform):
             raise UsageError(f"decay must be above 0 and at most 1: got {decay}.")
         self.decay, self.eps, self._clip = decay, eps, clip
         self.frozen = False
-        self.moments: dict[Key, RunningMoments] = {}
+        self._moments: dict[Key, RunningMoments] = {}
 
     def freeze(self) -> Self:
         """Stop updating the statistics."""
@@ -58,37 +58,37 @@ class VecNorm(ArrayTransform):
     @property
     def loc(self) -> dict[Key, torch.Tensor]:
         """A copy of each key's running mean."""
-        return {key: torch.tensor(moments.mean) for key, moments in self.moments.items()}
+        return {key: torch.tensor(moments.mean) for key, moments in self._moments.items()}
 
     @property
     def scale(self) -> dict[Key, torch.Tensor]:
         """A copy of each key's running deviation, at least `eps`."""
-        return {key: torch.tensor(moments.deviation(self.eps)) for key, moments in self.moments.items()}
+        return {key: torch.tensor(moments.deviation(self.eps)) for key, moments in self._moments.items()}
 
-    def describe(self, env: EnvBase) -> None:
+    def _fit_to(self, env: EnvBase) -> None:
         for source, target in live_key_pairs(self):
             kind, spec = find_spec(self, env, source, ("observation", "reward"))
             put_spec(env, kind, target, Unbounded(spec.shape, dtype=float_dtype(spec.dtype)))
-            shape, known = spec.shape[len(env.batch_size) :], self.moments.get(source)
+            shape, known = spec.shape[len(env.batch_size) :], self._moments.get(source)
             if known is None or (known.shape != shape and not known.count):
-                self.moments[source] = RunningMoments(shape)
+                self._moments[source] = RunningMoments(shape)
             elif known.shape != shape:
                 raise UsageError(
                     f"VecNorm's statistics of {source!r} have shape {list(known.shape)}, "
                     f"but the env gives {list(shape)}. Use a new VecNorm."
                 )
 
-    def reset_rows(self, env: EnvBase, mask: np.ndarray, given: Record, **options: Any) -> Record:
-        return self._normalize(env.reset_rows(mask, given, **options), mask)
+    def _reset_rows(self, env: EnvBase, mask: np.ndarray, given: Record, **options: Any) -> Record:
+        return self._normalize(env._reset_rows(mask, given, **options), mask)
 
-    def step_rows(self, env: EnvBase, record: Record) -> Record:
-        return self._normalize(env.step_rows(record), None)
+    def _step_rows(self, env: EnvBase, record: Record) -> Record:
+        return self._normalize(env._step_rows(record), None)
 
     def _normalize(self, record: Record, new_rows: np.ndarray | None) -> Record:
         for source, target in zip(self.in_keys, self.out_keys, strict=True):
             if (array := record.get(source)) is None:
                 continue
-            moments = self.moments[source]
+            moments = self._moments[source]
             if self.training and not self.frozen:
                 host = arrays.to_host(array)
                 moments.update(host if new_rows is None else host[new_rows], self.decay)
@@ -104,15 +104,15 @@ class VecNorm(ArrayTransform):
         return tensordict
 
     def _normalize_stored(self, key: Key, value: Array) -> Array:
-        for known, moments in self.moments.items():
+        for known, moments in self._moments.items():
             if key in (known, next_key(known)) and moments.count:
                 return torch.as_tensor(self._apply_moments(moments, stored_array(value)))
         raise UsageError(f"VecNorm has no statistics for {key!r}. Run it in an env, or load its state_dict.")
 
     def get_extra_state(self) -> list[Any]:
-        return [[list(key_parts(key)), moments.state_dict()] for key, moments in self.moments.items()]
+        return [[list(key_parts(key)), moments.state_dict()] for key, moments in self._moments.items()]
 
     def set_extra_state(self, state: list[Any]) -> None:
         for parts, saved in state:
             key = parts[0] if len(parts) == 1 else tuple(parts)
-            self.moments.setdefault(key, RunningMoments(saved["mean"].shape)).load_state_dict(saved)
+            self._moments.setdefault(key, RunningMoments(saved["mean"].shape)).load_state_dict(saved)

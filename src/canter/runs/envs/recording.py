@@ -17,8 +17,8 @@ from canter.core.record import Record
 from canter.envs import EnvBase
 from canter.envs.transforms.base import EpisodeTransform
 from canter.runs.config import spelled_argument
-from canter.runs.datasets import MASK, ORIGIN_FORMAT, dataset_folder, import_minari
-from canter.runs.sources import PYTHON_CALLABLE, EnvSource
+from canter.runs.envs.datasets import MASK, ORIGIN_FORMAT, dataset_folder, import_minari
+from canter.runs.envs.sources import PYTHON_CALLABLE, EnvSource
 
 
 class Recorder(EpisodeTransform):
@@ -33,16 +33,16 @@ class Recorder(EpisodeTransform):
         self._observed += [self._mask_beside] if self._mask_beside else []
         self._episodes: dict[int, deque[list[Record]]] = {}  # Each row's, as a start and then steps.
 
-    def reset_rows(self, env: EnvBase, mask: np.ndarray, given: Record, **options: Any) -> Record:
-        start = env.reset_rows(mask, given, **options)
+    def _reset_rows(self, env: EnvBase, mask: np.ndarray, given: Record, **options: Any) -> Record:
+        start = env._reset_rows(mask, given, **options)
         seen = {key: arrays.to_host(start[key]) for key in self._observed}
         for row in mask.nonzero()[0].tolist():
             self._episodes.setdefault(row, deque()).append([_row(seen, row)])
         return start
 
-    def step_rows(self, env: EnvBase, record: Record) -> Record:
+    def _step_rows(self, env: EnvBase, record: Record) -> Record:
         step = {key: arrays.to_host(record[key]).copy() for key in self._interface.action_codec.keys}
-        outcome = env.step_rows(record)
+        outcome = env._step_rows(record)
         step |= {
             key: arrays.to_host(outcome[key])
             for key in (*self._observed, "reward", "terminated", "truncated")

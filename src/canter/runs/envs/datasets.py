@@ -19,9 +19,9 @@ from canter.core.atomic import describe_bytes
 from canter.core.errors import EnvOutputError, UsageError, import_extra, suggest
 from canter.data.storages.memory import memory_limit
 from canter.envs import EnvBase
-from canter.runs.adoption import has_mask_inside
+from canter.runs.envs.adoption import has_mask_inside
+from canter.runs.envs.sources import EnvSource, env_source
 from canter.runs.imports import users_code
-from canter.runs.sources import EnvSource, env_source
 
 MASK = "action_mask"
 ORIGIN_FORMAT = 1  # Of the metadata entry "canter", which names an env as a command does.

@@ -17,7 +17,7 @@ from canter.envs import EnvBase, StepCounter, TransformedEnv
 from canter.runs.streams import private_streams
 
 if TYPE_CHECKING:
-    from canter.runs.sources import EnvSource
+    from canter.runs.envs.sources import EnvSource
 
 _MOST_ENVS = 25
 _STEPS_PER_CHUNK = 20
@@ -35,7 +35,7 @@ def episode_returns(
     with private_streams(seed), source.make_batch(min(episodes, _MOST_ENVS)) as base:
         watched = base if recorder is None else TransformedEnv(base, recorder, auto_unwrap=False)
         ended = ended_episodes(evaluation_env(watched, policy, source, seed), acting(policy))
-        return fixed_shares(ended, base.num_rows, episodes, source.has_time_limit, recorder)[:, 0].tolist()
+        return fixed_shares(ended, base._batch_rows, episodes, source.has_time_limit, recorder)[:, 0].tolist()
 
 
 def fixed_shares(
@@ -108,8 +108,8 @@ def ended_episodes(
     env: EnvBase, act: FlatPolicy, rewards: Callable[[Record], Any] = lambda steps: steps["next", "reward"]
 ) -> Iterator[_Ended]:
     """Each episode, as it ends. `rewards` picks the `[rows, time, kinds]` that its returns sum."""
-    collector, lengths = FlatCollector(env), np.zeros(env.num_rows, int)
-    totals = np.zeros((env.num_rows, 1))
+    collector, lengths = FlatCollector(env), np.zeros(env._batch_rows, int)
+    totals = np.zeros((env._batch_rows, 1))
     while True:
         chunk = collector.collect(act, _STEPS_PER_CHUNK)
         for reward, done in zip(rewards(chunk).swapaxes(0, 1), chunk["next", "done"].T[0], strict=True):

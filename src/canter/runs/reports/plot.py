@@ -11,8 +11,8 @@ import numpy as np
 from canter.algorithms.registry import ALGORITHMS
 from canter.core.atomic import atomic_write
 from canter.core.errors import UsageError, import_extra
-from canter.runs.curves import Curve, learning_curves
 from canter.runs.outputs import checked_output
+from canter.runs.reports.curves import Curve, learning_curves
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")

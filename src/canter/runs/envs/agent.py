@@ -14,14 +14,14 @@ from canter.core.arrays import to_host
 from canter.core.errors import EnvOutputError, UsageError
 from canter.core.record import Record, to_array, to_tensor
 from canter.runs.agent import Agent, Env
-from canter.runs.atari_frames import AtariFrames
 from canter.runs.config import RunConfig
-from canter.runs.evaluation import episode_returns
+from canter.runs.envs.atari_frames import AtariFrames
+from canter.runs.envs.evaluation import episode_returns
+from canter.runs.envs.recording import recording
+from canter.runs.envs.sources import EnvSource, env_source
+from canter.runs.envs.video import film, without_display
 from canter.runs.folder import RunFolder
-from canter.runs.recording import recording
 from canter.runs.source import summary
-from canter.runs.sources import EnvSource, env_source
-from canter.runs.video import film, without_display
 
 
 class EnvAgent(Agent):

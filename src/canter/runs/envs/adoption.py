@@ -124,7 +124,7 @@ def _interface_of_specs(env: EnvBase, use_mask: bool) -> Interface:
     ):
         raise UsageError("canter train takes several choices as indices: give them Categorical specs.")
     observation_space, action_space = _space(observations, "observation"), _space(actions, "action")
-    mask_key = env.action_masks.get(env.action_keys[0]) or (
+    mask_key = env._mask_keys.get(env.action_keys[0]) or (
         has_mask_inside(observation_space, action_space) and _MASK
     )
     return Interface(observation_space, action_space, (mask_key or None) if use_mask else None, one_hot)

@@ -25,6 +25,7 @@ from canter.search import (
     ConnectFour,
     Game,
     OpenSpielGame,
+    PlainGame,
     RandomPlayouts,
     SearchResult,
     TicTacToe,
@@ -55,7 +56,9 @@ class GameSource(Source):
     def plan(
         self, algorithm: str, chosen: Mapping[str, Any], given: Mapping[str, Any]
     ) -> tuple[Any, list[str]]:
-        settings = _with_one_length(AlphaZeroSettings(**chosen), given)
+        # A game in Python gains little from large batches, and fewer games make more rounds of learning.
+        defaults: dict[str, Any] = {"num_envs": 128} if isinstance(self.game, PlainGame) else {}
+        settings = _with_one_length(AlphaZeroSettings(**defaults | dict(chosen)), given)
         for rule, names in _RULE_SETTINGS.items():
             for name in names if rule != settings.rule else ():
                 if getattr(settings, name) != getattr(AlphaZeroSettings, name):

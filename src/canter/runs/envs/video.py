@@ -18,14 +18,15 @@ from canter.algorithms.common.policy import Policy
 from canter.collectors.flat import FlatCollector
 from canter.core import arrays
 from canter.core.atomic import atomic_write
+from canter.core.environment import default_variables
 from canter.core.errors import MissingExtraError, UsageError, import_extra
 from canter.envs.adapters.gym_env import make_gymnasium
-from canter.runs.adoption import adopt
-from canter.runs.atari_frames import AtariFrames
-from canter.runs.evaluation import acting, evaluation_env, require_same_interface
+from canter.runs.envs.adoption import adopt
+from canter.runs.envs.atari_frames import AtariFrames
+from canter.runs.envs.evaluation import acting, evaluation_env, require_same_interface
+from canter.runs.envs.sources import EnvSource
 from canter.runs.imports import users_code
 from canter.runs.outputs import checked_output
-from canter.runs.sources import EnvSource
 from canter.runs.streams import private_streams
 
 _DEFAULT_FPS = 30
@@ -40,21 +41,14 @@ def checked_video(file: str | os.PathLike[str]) -> Path:
     return checked_output(file, (".mp4", ".gif"))
 
 
-@contextlib.contextmanager
-def without_display() -> Iterator[None]:
+def without_display() -> contextlib.AbstractContextManager[None]:
     """Renderers that start in this block need no screen and no sound card. The user's own choices stand."""
     wanted = {"SDL_AUDIODRIVER": "dummy", "PYGAME_HIDE_SUPPORT_PROMPT": "1"}
     if sys.platform == "linux" and not (os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY")):
         wanted["SDL_VIDEODRIVER"] = "dummy"
         if found := next(filter(ctypes.util.find_library, ("EGL", "OSMesa")), None):
             wanted["MUJOCO_GL"] = found.lower()
-    added = {name: value for name, value in wanted.items() if name not in os.environ}
-    os.environ.update(added)
-    try:
-        yield
-    finally:
-        for name in added:
-            os.environ.pop(name, None)
+    return default_variables(wanted)
 
 
 def film(policy: Policy, source: EnvSource, path: Path, seed: int) -> None:
@@ -124,7 +118,7 @@ def _encode(arguments: list[str], folder: str, data: Iterable[bytes] = ()) -> No
 
 def _frames(policy: Policy, collector: FlatCollector, rendered: Any, name: str) -> Iterator[np.ndarray]:
     act, ended = acting(policy), False
-    collector.state = collector.env.reset_rows(np.ones(collector.env.num_rows, bool), {})
+    collector.state = collector.env._reset_rows(np.ones(collector.env._batch_rows, bool), {})
     yield _picture(rendered, name)
     while not ended:
         ended = collector.collect(act, 1)["next", "done"].flat[0]

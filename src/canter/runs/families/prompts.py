@@ -20,10 +20,10 @@ from canter.core.errors import UsageError
 from canter.fused.threads import usable_cores
 from canter.runs.agent import Agent, Env, with_reward
 from canter.runs.config import PYTHON_OBJECT
+from canter.runs.families.prompt_file import PROMPT_FORMS, Line, Reward, is_prompt, read_prompts
 from canter.runs.imports import import_callable
 from canter.runs.machine import choose_device, require_memory
 from canter.runs.policy_files import checksum
-from canter.runs.prompt_file import PROMPT_FORMS, Line, Reward, is_prompt, read_prompts
 from canter.runs.source import Source, summary
 from canter.runs.streams import private_streams
 

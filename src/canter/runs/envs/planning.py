@@ -15,7 +15,7 @@ from canter.runs.machine import placed, require_memory
 from canter.runs.scaling import evenly_spread
 
 if TYPE_CHECKING:
-    from canter.runs.sources import EnvSource
+    from canter.runs.envs.sources import EnvSource
 
 _COPIES_OF_WEIGHTS = 16  # Several networks, each with gradients, two moments and perhaps a target.
 

@@ -17,9 +17,9 @@ from canter.core.errors import UsageError
 from canter.envs import EnvBase, SerialEnv
 from canter.envs.adapters.gym_env import make_gymnasium
 from canter.envs.native import TWINS
-from canter.runs.adoption import adopt
-from canter.runs.env_planning import plan_in_env
-from canter.runs.evaluation import episode_returns
+from canter.runs.envs.adoption import adopt
+from canter.runs.envs.evaluation import episode_returns
+from canter.runs.envs.planning import plan_in_env
 from canter.runs.imports import import_callable, is_import_path, users_code, wrong_family
 from canter.runs.machine import least_env_memory
 from canter.runs.source import PYTHON_CALLABLE, Source, summary
@@ -43,7 +43,7 @@ class EnvSource(Source):
         self._sizes_itself = _takes(maker, "num_envs") and "num_envs" not in env_args
         self._one: dict[str, Any] = {"num_envs": 1} if self._sizes_itself else {}
         env, self.interface = self._make(**self._one)
-        self.rows_per_env = env.num_rows
+        self.rows_per_env = env._batch_rows
         self.has_time_limit = bool(getattr(getattr(env, "spec", None), "max_episode_steps", None))
         env.close()
 
@@ -173,7 +173,7 @@ def env_source(
     if prefix in ("openspiel", "tic_tac_toe", "connect_four"):
         raise wrong_family(f"{env} is a board game", "alphazero")
     if prefix == "minari":
-        from canter.runs.datasets import DatasetSource
+        from canter.runs.envs.datasets import DatasetSource
 
         return DatasetSource(rest, env_args, use_mask)
     if prefix == "dm_control":

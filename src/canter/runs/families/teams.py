@@ -23,12 +23,12 @@ from canter.envs.adapters.spaces import SpaceCodec
 from canter.fused.threads import thread_count, usable_cores
 from canter.runs.agent import Agent, Env
 from canter.runs.config import RunConfig
-from canter.runs.env_agent import EnvAgent
-from canter.runs.evaluation import LONGEST_EPISODE, acting, ended_episodes, fixed_shares
+from canter.runs.envs.agent import EnvAgent
+from canter.runs.envs.evaluation import LONGEST_EPISODE, acting, ended_episodes, fixed_shares
+from canter.runs.families.petting_zoo_ids import make_registered, registered_id
 from canter.runs.folder import RunFolder
 from canter.runs.imports import import_callable, is_import_path, users_code
 from canter.runs.machine import least_env_memory, placed, require_memory
-from canter.runs.petting_zoo_ids import make_registered, registered_id
 from canter.runs.source import PYTHON_CALLABLE, Source, summary
 from canter.runs.streams import private_streams
 
@@ -201,4 +201,4 @@ def _returns(policy: TeamPolicy, env: EnvBase, episodes: int) -> np.ndarray:
     def rewards(steps: Record) -> np.ndarray:
         return np.concatenate([earned(steps, group.name).mean(2) for group in groups], 2)
 
-    return fixed_shares(ended_episodes(env, act, rewards), env.num_rows, episodes)
+    return fixed_shares(ended_episodes(env, act, rewards), env._batch_rows, episodes)

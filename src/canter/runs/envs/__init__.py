@@ -1,0 +1,1 @@
+"""Runs in the envs or on the datasets of one agent."""

@@ -1,0 +1,1 @@
+"""What is made of finished runs: plots and exported policies."""
