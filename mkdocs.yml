@@ -1,10 +1,6 @@
 site_name: canter
 use_directory_urls: false # Pages place images by relative paths, which GitHub must find too.
-theme:
-  name: material
-  font: false
-  features: [content.code.copy, navigation.sections]
-markdown_extensions: [pymdownx.superfences, tables]
+theme: readthedocs
 validation:
   anchors: warn
   omitted_files: warn
