@@ -113,6 +113,9 @@ def test_each_row_gets_its_largest_priority_however_the_sample_is_reshaped(shape
 @pytest.mark.parametrize("ndim", [1, 2])
 @pytest.mark.parametrize("sampler", ["random", "prioritized", "slices", "prioritized slices"])
 def test_results_have_torchrls_keys_shapes_and_dtypes(sampler, ndim):
+    if "prioritized" in sampler and torch.__version__ < "2.14":
+        pytest.skip("TorchRL's priority trees need torch 2.14")
+
     def describe(library):
         made = {
             "random": library.RandomSampler,
