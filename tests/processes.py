@@ -3,6 +3,7 @@
 import _thread
 import contextlib
 import ctypes
+import gc
 import os
 import signal
 import sys
@@ -81,6 +82,7 @@ def named_blocks(pid=None):
 
 def footprint(pids):
     """Each process's resident megabytes and open descriptors."""
+    gc.collect()  # What earlier tests left would otherwise go at any time.
     processes = [psutil.Process(pid) for pid in (os.getpid(), *pids)]
     count = "num_handles" if sys.platform == "win32" else "num_fds"
     return [p.memory_info().rss / 1e6 for p in processes], [getattr(p, count)() for p in processes]

@@ -238,8 +238,8 @@ def test_memory_and_descriptors_are_flat_over_a_million_steps():
     with ParallelEnv(2, lambda: ArrayCounter((50, 70) * 25)) as env:
         footprints = []
         for rollouts in (5, 100):
-            for _ in range(rollouts):
-                env.rollout(100, break_when_any_done=False)
+            for index in range(rollouts):  # Stretches at once, and a round trip for each step.
+                env.rollout(100, env.rand_action if index % 2 else None, break_when_any_done=False)
             footprints.append(footprint(env._pool.pids))
     (memory_before, descriptors_before), (memory, descriptors) = footprints
     assert descriptors == descriptors_before
