@@ -22,13 +22,18 @@ def vector_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
     return _compile(function, fastmath=_REORDERING)
 
 
+def inline_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A `kernel` that is compiled into its callers, for a helper whose call would cost as much as its work."""
+    return _compile(function, fastmath=False, forceinline=True)
+
+
 def load_compiler() -> None:
     """Do numba's own start-up now, which the first kernel to be called would otherwise pay for."""
     numba.core.registry.cpu_target.target_context.refresh()
 
 
-def _compile(function: Callable[..., Any], fastmath: bool | set[str]) -> Callable[..., Any]:
-    options = {"nogil": True, "error_model": "numpy", "fastmath": fastmath}
+def _compile(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+    options |= {"nogil": True, "error_model": "numpy"}
     try:
         return numba.njit(cache=True, **options)(function)
     except RuntimeError:  # No writable cache folder: compile in every process.

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from canter.core.errors import UsageError
-from canter.core.jit import kernel
+from canter.core.jit import inline_kernel, kernel
 from canter.search.tree import Tree
 
 _VISIT_OFFSET = 50  # The paper's c_visit.
@@ -80,6 +80,11 @@ def _select(tree: Any, halving: Any, scale: float, chosen: Any) -> None:
         node = np.uint64(tree.roots[game])  # Unsigned, so that numba checks for no negative index.
         while children[node, best] >= 0 and not tree.finished[children[node, best]]:
             node = np.uint64(children[node, best])
+            if visits[node] == 1:  # None of its moves has been tried, so the improved policy is the prior.
+                best = 0
+                for action in range(1, len(policy)):
+                    best = action if priors[node, action] > priors[node, best] else best
+                break
             total, _ = _improve(children, priors, visits, return_sums, node, tree.values[node], scale, policy)
             highest, share = -math.inf, 1 / (1 + total)
             for action in range(len(policy)):
@@ -107,7 +112,7 @@ def _conclude(tree: Any, halving: Any, scale: float, policies: Any, values: Any)
         )
 
 
-@kernel
+@inline_kernel
 def _rank(tree: Any, halving: Any, game: int, scale: float, scores: Any) -> None:
     """Sort the moves that are left, all of which have been visited, with the best first."""
     root, ranking, most = tree.roots[game], halving.ranking, 0
@@ -124,7 +129,7 @@ def _rank(tree: Any, halving: Any, game: int, scale: float, scores: Any) -> None
         ranking[game, place] = action
 
 
-@kernel
+@inline_kernel
 def _improve(
     children: Any,
     priors: Any,

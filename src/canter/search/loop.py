@@ -69,36 +69,35 @@ def _search(
     tree = Tree.empty(games, simulations, game.num_actions)
     store, stored = np.empty((len(tree.values), *states.shape[1:]), states.dtype), games
     store[:games] = states
-    _expand(tree, tree.roots, np.zeros(games), states, view, evaluate)
+    _expand(tree, 0, np.zeros(games), states, view, evaluate)
     plan = rule._begin(tree, simulations, explore)
-    chosen, new = np.empty((2, games), np.int64), np.empty((3, games), np.int64)
-    for simulation in range(1, simulations + 1):
+    chosen, new = np.empty((2, 2, games), np.int64)
+    for _ in range(simulations):
         rule._choose_moves(tree, plan, chosen)
-        if count := find_new_moves(tree, simulation, stored, chosen, new):
-            following, rewards = game.step(store.take(new[1, :count], 0), new[2, :count])
+        if count := find_new_moves(tree.children, tree.parents, stored, chosen, new):
+            following, rewards = game.step(store.take(new[0, :count], 0), new[1, :count])
             if following.dtype != store.dtype or following.shape != (count, *states.shape[1:]):
                 raise UsageError(
                     f"The game's step turned states of {store.dtype} {list(states.shape[1:])} into "
                     f"{following.dtype} {list(following.shape[1:])}. Keep one dtype and shape, from initial on."
                 )
+            _expand(tree, stored, rewards, following, checked_view(game, following), evaluate)
             store[stored : stored + count], stored = following, stored + count
-            _expand(tree, new[0, :count], rewards, following, checked_view(game, following), evaluate)
         back_up(tree, chosen, discount)
     action, policy, value = rule._result(tree, plan)
     return SearchResult(action, value, policy, *tree.root_moves())
 
 
 def _expand(
-    tree: Tree, nodes: np.ndarray, rewards: Any, states: np.ndarray, view: View, evaluate: Evaluation
+    tree: Tree, first: int, rewards: Any, states: np.ndarray, view: View, evaluate: Evaluation
 ) -> None:
     rewards = np.asarray(rewards, np.float64)
-    if rewards.shape == nodes.shape and expand(
-        tree, nodes, rewards, view.legal, view.player, *evaluate(states, view)
-    ):
+    fits = rewards.shape == (len(states),)
+    if fits and expand(tree, first, rewards, view.legal, view.player, *evaluate(states, view)):
         return
-    if rewards.shape != nodes.shape or not np.isfinite(rewards).all():
+    if not fits or not np.isfinite(rewards).all():
         raise UsageError(
-            f"The game's step must give one finite reward for each of {len(nodes)} games: got {rewards}."
+            f"The game's step must give one finite reward for each of {len(states)} games: got {rewards}."
         )
     raise FloatingPointError(
         "The evaluator gave a NaN or an infinity for a position that is still being played."

@@ -12,14 +12,11 @@ _LOWEST = np.float32(-math.inf)
 _LEAST_PRIOR = np.float32(1e-30)  # So that a prior of 0 means an illegal move, and nothing else.
 # The widest first, so that each is aligned.
 _DTYPES = dict.fromkeys(("values", "rewards", "return_sums"), "f8") | {"priors": "f4"}
-_DTYPES |= dict.fromkeys(("children", "parents", "slots", "visits"), "i4") | {
-    "players": "i1",
-    "finished": "?",
-}
+_DTYPES |= dict.fromkeys(("children", "parents", "visits"), "i4") | {"players": "i1", "finished": "?"}
 
 
 class Tree(NamedTuple):
-    """Game `g` owns the nodes from `roots[g]` on, and its simulation `s` may add node `roots[g] + s + 1`.
+    """The nodes of all games, in the order in which they were reached. Node `g` is the root of game `g`.
 
     The visits and returns of a move are kept in the node that it leads to, as the player who made it sees them.
     """
@@ -28,7 +25,6 @@ class Tree(NamedTuple):
     children: np.ndarray  # [nodes, actions]
     priors: np.ndarray  # [nodes, actions]
     parents: np.ndarray
-    slots: np.ndarray  # Where its state is stored. States lie in the order in which they were reached.
     players: np.ndarray
     finished: np.ndarray
     values: np.ndarray  # The evaluator's, for the player to move; exactly 0 where the game is over.
@@ -46,13 +42,11 @@ class Tree(NamedTuple):
             shape = (nodes, actions) if name in ("children", "priors") else (nodes,)
             arrays[name] = np.ndarray(shape, dtype, block, start)
             start += arrays[name].nbytes
-        tree = cls(np.arange(0, nodes, simulations + 1), **arrays)
-        tree.slots[tree.roots] = np.arange(games)
-        return tree
+        return cls(np.arange(games), **arrays)
 
     @staticmethod
     def bytes_per_node(actions: int) -> int:
-        return 8 * actions + 38
+        return 8 * actions + 34
 
     def root_moves(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The prior, the visits and the mean return (0 without a visit) of each move at the roots."""
@@ -63,29 +57,28 @@ class Tree(NamedTuple):
 
 
 @kernel
-def find_new_moves(tree: Any, simulation: int, stored: int, chosen: Any, new: Any) -> int:
+def find_new_moves(children: Any, parents: Any, stored: int, chosen: Any, new: Any) -> int:
     """Add a node for each `chosen` (parent, action) that has none. The others are known to end their game.
 
-    The first columns of `new` get the node, where its parent's state is stored, and the action.
+    The new nodes follow the `stored` ones, and the first columns of `new` get their parents and actions.
     """
-    roots, children, parents, slots = tree.roots, tree.children, tree.parents, tree.slots
     count = 0
-    for game in range(len(roots)):
-        node, parent, action = roots[game] + simulation, chosen[0, game], chosen[1, game]
+    for game in range(chosen.shape[1]):
+        parent, action = chosen[0, game], chosen[1, game]
         if children[parent, action] == UNVISITED:
-            children[parent, action], parents[node], slots[node] = node, parent, stored + count
-            new[0, count], new[1, count], new[2, count] = node, slots[parent], action
+            children[parent, action], parents[stored + count] = stored + count, parent
+            new[0, count], new[1, count] = parent, action
             count += 1
     return count
 
 
 @kernel
-def expand(tree: Any, nodes: Any, rewards: Any, legal: Any, players: Any, logits: Any, values: Any) -> bool:
-    """Fill in new nodes from what the game and the evaluator say of them. False if that holds no numbers."""
+def expand(tree: Any, first: int, rewards: Any, legal: Any, players: Any, logits: Any, values: Any) -> bool:
+    """Fill in the nodes from `first` on with what the game and the evaluator say. False if that is not finite."""
     children, priors = tree.children, tree.priors
     sound = True
-    for row in range(len(nodes)):
-        node, highest, over = np.uint64(nodes[row]), _LOWEST, True
+    for row in range(len(rewards)):
+        node, highest, over = np.uint64(first + row), _LOWEST, True
         for action in range(legal.shape[1]):
             highest = max(highest, logits[row, action] if legal[row, action] else _LOWEST)
             over &= not legal[row, action]
