@@ -9,7 +9,7 @@ import torch
 from tensordict import TensorDict
 
 from canter.core import arrays
-from canter.core.record import Key, Record, next_key, unflatten_rows, wrap
+from canter.core.record import Key, Record, unflatten_rows, widen_groups, wrap
 from canter.envs.base import EnvBase
 
 TRAJECTORY_IDS = ("collector", "traj_ids")
@@ -44,10 +44,7 @@ class BatchForm:
         """A TensorDict on the memory of `record`, unless that is on another device."""
         shape = (*self.batch_size, record["done"].shape[1])
         batch = wrap(unflatten_rows(record, self.batch_size), shape, device or self.device)
-        for key, added in self.groups:
-            for stored in (key, next_key(key)):
-                if (group := batch.get(stored, None)) is not None:
-                    group.batch_size = (*shape, *added)
+        widen_groups(batch, self.groups)
         batch.names = [*self.names, "time"]
         return batch
 

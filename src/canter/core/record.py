@@ -121,3 +121,11 @@ def wrap(
 ) -> TensorDict:
     """A TensorDict on the memory of `record`, whose arrays start with `batch_size`."""
     return TensorDict(nest(record), batch_size=batch_size, device=device, names=names)
+
+
+def widen_groups(data: TensorDict, groups: Sequence[tuple[Key, Sequence[int]]]) -> None:
+    """Give nested groups, at the root and under `next`, the batch dimensions that they add to those of `data`."""
+    for key, added in groups:
+        for stored in (key, next_key(key)):
+            if (group := data.get(stored, None)) is not None:
+                group.batch_size = (*data.batch_size, *added)

@@ -5,7 +5,7 @@ from tensordict import TensorDict, TensorDictBase
 
 from canter.core import arrays
 from canter.core.errors import UsageError
-from canter.core.record import Record, flatten, next_key, unflatten_rows, wrap
+from canter.core.record import Record, flatten, unflatten_rows, widen_groups, wrap
 from canter.core.specs import TensorSpec
 from canter.core.specs.base import Device, Shape
 from canter.envs.specified import Specified
@@ -32,10 +32,7 @@ class Packing(Specified):
         names = [*self.observation_spec.names, *["time"] * len(time)]
         unflattened = unflatten_rows(record, self.batch_size)
         data = wrap(unflattened, (*self.batch_size, *time), self.device)
-        for key, shape in self._group_shapes:
-            for stored in (key, next_key(key)):
-                if (group := data.get(stored, None)) is not None:
-                    group.batch_size = (*self.batch_size, *time, *shape)
+        widen_groups(data, self._group_shapes)
         if any(names):
             data.names = names
         return data
