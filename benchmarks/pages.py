@@ -148,7 +148,7 @@ def _chart(scores: list[Score], file: Path) -> None:
         axes.text(max(score.ratio, score.target, 1) * 1.07, place, f"{number(score.ratio)}×", va="center")
     axes.axvline(1, color="grey", linewidth=0.8)
     axes.set(
-        xscale="log", xlabel="canter's speed over the peer's", xmargin=0.12, ylim=(len(scores) + 0.1, -1)
+        xscale="log", xlabel="canter's speed over the peer's", xmargin=0.17, ylim=(len(scores) + 0.1, -1)
     )
     axes.use_sticky_edges = False
     axes.xaxis.set_major_formatter("{x:g}×")
