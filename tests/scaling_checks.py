@@ -41,6 +41,7 @@ def check_update(ranks, name, env, options):
         num_envs=4, rollout_steps=16, hidden=(8,), device="cpu", threads=1, **options
     )
     source = env_source(env, {})
+    torch.manual_seed(ranks.rank)
     with (
         made_algorithm(name, own_settings(settings, ranks), source, None, ranks) as shared,
         made_algorithm(name, settings, source, None, ALONE) as single,
@@ -68,7 +69,9 @@ def check_update(ranks, name, env, options):
         weights = shared.networks.state_dict()
         torch.testing.assert_close(weights, single.networks.state_dict(), rtol=0, atol=2e-6)
         torch.testing.assert_close(*ranks.gather(weights), rtol=0, atol=0)
-        assert all((weights[key] - before["networks"][key]).abs().max() > 1e-4 for key in weights)
+        moves = [(weights[key] - before["networks"][key]).abs().max() for key in weights]
+        assert min(moves) > 0  # Not more: the steps of a single bias can nearly cancel.
+        assert np.median(moves) > 1e-4
 
 
 def check_ranks(folder):

@@ -133,16 +133,35 @@ def test_a_ray_run_resumes_with_new_seeds_and_also_without_ray(train, request):
 
 
 class ThreadRanks(Ranks):
-    def __init__(self, rank, board, barrier):
+    """Threads share torch's random generator, so they take turns: a race would make each run another."""
+
+    def __init__(self, rank, board, turns):
         super().__init__(rank, len(board))
-        self._board, self._barrier = board, barrier
+        self._board, self._turns = board, turns
+
+    def run(self, function, *arguments):
+        self._await_turn()
+        try:
+            function(self, *arguments)
+        finally:
+            self._give_turn()
 
     def gather(self, value):
         self._board[self.rank] = copy.deepcopy(value)
-        self._barrier.wait()
+        self._let_the_others_catch_up()
         values = list(self._board)
-        self._barrier.wait()
+        self._let_the_others_catch_up()
         return values
+
+    def _let_the_others_catch_up(self):
+        self._give_turn()
+        self._await_turn()
+
+    def _give_turn(self):
+        self._turns[(self.rank + 1) % self.size].release()
+
+    def _await_turn(self):
+        assert self._turns[self.rank].acquire(timeout=200), "another rank failed or hangs"
 
     def led(self, function, *arguments):
         return self.gather(None if self.rank else function(*arguments))[0]
@@ -153,9 +172,9 @@ class ThreadRanks(Ranks):
 
 @pytest.mark.parametrize("case", UPDATES[:3], ids=str)
 def test_two_ranks_make_the_update_of_one_process_on_the_joined_batch(case):
-    board, barrier = [None, None], threading.Barrier(2, timeout=60)
+    board, turns = [None, None], [threading.Semaphore(1), threading.Semaphore(0)]
     with ThreadPoolExecutor(2) as threads:
-        list(threads.map(lambda rank: check_update(ThreadRanks(rank, board, barrier), *case), range(2)))
+        list(threads.map(lambda rank: ThreadRanks(rank, board, turns).run(check_update, *case), range(2)))
 
 
 @pytest.mark.parametrize(
