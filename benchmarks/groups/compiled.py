@@ -1,4 +1,4 @@
-"""The losses under `torch.compile`. The first run compiles for half an hour; then inductor's cache serves it."""
+"""The losses under `torch.compile`. The first run compiles for ten minutes; then inductor's cache serves it."""
 
 from benchmarks.groups.losses import workloads
 from benchmarks.harness import Group, devices
