@@ -6,22 +6,61 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 import canter
-from canter.runs.folder import RunFolder
+from canter.core.archive import read_archive
+from tests.runs.store_runs import answers, metrics, next_update
 
 FIXTURES = Path(__file__).parent / "fixtures" / "format-1"
-EXPECTED = json.loads((FIXTURES / "expected.json").read_text())
+EXPECTED = {path.stem: json.loads(path.read_text("utf-8")) for path in sorted(FIXTURES.glob("*.json"))}
+EXPECTED |= EXPECTED.pop("expected")  # One file for the runs "ppo" and "dqn".
+ALGORITHMS = "ppo a2c reinforce dqn ddpg td3 sac redq iql cql alphazero mappo grpo"
 
 
 @pytest.fixture(params=EXPECTED)
-def run(request, tmp_path):
+def run(request, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     return shutil.copytree(FIXTURES / request.param, tmp_path / request.param)
+
+
+@pytest.fixture
+def _inputs(run, tmp_path, monkeypatch):
+    """The dataset, or the prompts and the start model. Resuming needs them, and loading must not."""
+    if run.name.startswith(("iql", "cql")):
+        pytest.importorskip("minari")
+    shutil.copytree(FIXTURES / "inputs", tmp_path, dirs_exist_ok=True)
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path / "datasets"))
+
+
+def leaves(tree, path=""):
+    if isinstance(tree, dict | list | tuple):
+        for key, branch in tree.items() if isinstance(tree, dict) else enumerate(tree):
+            yield from leaves(branch, f"{path}/{key}")
+    else:
+        yield path, tree
 
 
 def assert_acts_as_stored(agent, actions="actions"):
     expected = EXPECTED[agent.run.name]
-    np.testing.assert_allclose(agent.act(np.float32(expected["observations"])), expected[actions], atol=1e-5)
+    found = answers(agent, expected["observations"])
+    assert dict(leaves(found)) == pytest.approx(dict(leaves(expected[actions])), abs=1e-5)
+
+
+def learned_arrays(run):
+    """The floats in the checkpoint's arrays: weights, targets, moments, normalisers, steps and priorities."""
+    (file,) = (run / "checkpoint").glob("*.ckpt")
+    state = read_archive(file, kind="checkpoint", version=2**31)
+    arrays = {
+        path: np.asarray(leaf).ravel()
+        for path, leaf in leaves(state)
+        if isinstance(leaf, np.ndarray | torch.Tensor)
+    }
+    return {path: array.astype(np.float32) for path, array in arrays.items() if array.dtype.kind == "f"}
+
+
+def test_every_released_algorithm_has_a_run():
+    assert {name.partition("-")[0] for name in EXPECTED} == set(ALGORITHMS.split())
 
 
 def test_the_policies_give_the_stored_actions(run):
@@ -29,15 +68,39 @@ def test_the_policies_give_the_stored_actions(run):
     assert_acts_as_stored(canter.load(run, best=True), "best_actions")
 
 
-def test_the_checkpoint_alone_gives_the_stored_actions(run):
+@pytest.mark.usefixtures("_inputs")
+def test_the_checkpoint_alone_gives_the_stored_actions_and_loses_no_state(run):
     (run / "policy.safetensors").unlink()
+    shutil.rmtree(run / "model", ignore_errors=True)
+    stored = learned_arrays(run)
+    (file,) = (run / "checkpoint").iterdir()
+    before = file.stat().st_mtime_ns
+
     assert_acts_as_stored(canter.resume(run, frames=EXPECTED[run.name]["stopped_at"], progress=False))
 
+    # Resuming saves what it has restored. A later format may hold the numbers under other names and shapes.
+    assert file.stat().st_mtime_ns != before
+    kept = np.concatenate(list(learned_arrays(run).values()))
+    assert [
+        path for path, array in stored.items() if not np.isin(array[np.isfinite(array)], kept).all()
+    ] == []
 
+
+@pytest.mark.usefixtures("_inputs")
+@pytest.mark.parametrize("run", [name for name in EXPECTED if "next_update" in EXPECTED[name]], indirect=True)
+def test_the_next_update_builds_on_the_stored_moments_targets_and_steps(run):
+    expected, found = EXPECTED[run.name]["next_update"], next_update(run)
+    assert np.linalg.norm(np.subtract(found["moved"], expected["moved"])) < 0.15 * np.linalg.norm(
+        expected["moved"]
+    )
+    assert found["loss"] == pytest.approx(expected["loss"], rel=0.15)
+
+
+@pytest.mark.usefixtures("_inputs")
 def test_the_run_resumes_to_its_end(run):
-    expected, before = EXPECTED[run.name], RunFolder(run).read_metrics()
+    expected, before = EXPECTED[run.name], metrics(run)
     summary = canter.resume(run, progress=False).summary
     assert (summary["frames"], summary["updates"]) == (expected["frames"], expected["updates"])
-    rows = RunFolder(run).read_metrics()
+    rows = metrics(run)
     assert rows[: len(before)] == before
     assert [row["frames"] for row in rows] == list(range(32, expected["frames"] + 1, 32))
