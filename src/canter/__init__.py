@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from canter.capturing import capture
     from canter.core.errors import UsageError
     from canter.core.pool import WorkerError
     from canter.runs.agent import Agent, evaluate, load
@@ -12,11 +13,12 @@ if TYPE_CHECKING:
     from canter.runs.reports.plot import plot
 
 __version__ = "0.1.0"
-__all__ = ["Agent", "UsageError", "WorkerError", "evaluate", "export", "load", "plot", "resume", "train"]
+__all__ = ["Agent", "UsageError", "WorkerError", "capture", "evaluate", "export", "load", "plot", "resume", "train"]
 
 _HOMES = {
     "UsageError": "core.errors",
     "WorkerError": "core.pool",
+    "capture": "capturing",
     "export": "runs.reports.export",
     "plot": "runs.reports.plot",
     **dict.fromkeys(("Agent", "evaluate", "load"), "runs.agent"),

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.nn.functional import linear
 
+from canter.capturing import is_traced
 from canter.modules import gates as kernels
 
 
@@ -31,7 +32,7 @@ def unroll(
     true. `weights` are the layer's, in torch's order: input, hidden, and their biases if it has any.
     """
     is_plain = type(x) is Tensor and x.is_cpu and x.dtype is torch.float32
-    if not is_plain or torch.compiler.is_compiling() or torch.is_autocast_enabled("cpu"):
+    if not is_plain or is_traced() or torch.is_autocast_enabled("cpu"):
         return unroll_by_steps(x, starts, restart, weights)
     w_input, w_hidden, *biases = weights
     b_input, b_hidden = biases or (None, w_hidden.new_zeros(len(w_hidden)))

@@ -6,6 +6,7 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 
+from canter.capturing import is_traced
 from canter.core.errors import UsageError, checks_arguments
 from canter.core.record import Key, next_key
 from canter.objectives.keys import MASK_KEY, TRANSITION_KEYS, KeyedModule
@@ -94,7 +95,7 @@ class ValueEstimator(KeyedModule):
         with torch.no_grad():
             can_shift = self.shifted and batch.get(self.tensor_keys.steps_to_next_obs, None) is None
             # Picking rows gives shapes that depend on data, and takes sequences apart.
-            if not can_shift or torch.compiler.is_compiling() or state_keys(self.value_network):
+            if not can_shift or is_traced() or state_keys(self.value_network):
                 return value, following.output(self.value_network, key)
             trace = self._trace(batch)
             stops = (trace["done"] | trace["terminated"]).reshape((*batch.shape, -1)).any(-1)

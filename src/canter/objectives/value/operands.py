@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from canter.capturing import is_traced
 from canter.core.record import Array
 from canter.objectives.shapes import ShapeError
 
@@ -22,7 +23,7 @@ def operands(
     They come back as NumPy arrays where a kernel can take them, and otherwise as tensors. Values must have
     one shape. Flags may have dimensions of 1 in it; factors may also lack leading ones, or be numbers.
     """
-    if not torch.compiler.is_compiling() and (arrays := _ready_for_kernels(values, flags, factors)):
+    if not is_traced() and (arrays := _ready_for_kernels(values, flags, factors)):
         return arrays, np.asarray if isinstance(values["reward"], np.ndarray) else torch.from_numpy
 
     arguments = (*values.values(), *flags.values(), *factors.values())
@@ -43,7 +44,7 @@ def operands(
         result = _as_tensor(result).to(dtype)
         return result.numpy() if wants_numpy else result
 
-    if not torch.compiler.is_compiling() and (arrays := _ready_for_kernels(values, flags, factors)):
+    if not is_traced() and (arrays := _ready_for_kernels(values, flags, factors)):
         return arrays, restore
     return [*values.values(), *flags.values(), *factors.values()], restore
 

@@ -1,0 +1,1 @@
+"""From recorded calls to the LLVM text of a few fused kernels."""

@@ -1,0 +1,1 @@
+"""Compiles kernels, gives them memory and threads, and runs them."""
