@@ -172,7 +172,9 @@ class Captured:
         while len(self._programs) > _MOST_PLANS:
             del self._programs[next(iter(self._programs))]
         self._add_inputs([slot for slot, _ in recording.stores.slots])
-        return plan.run(leaves, is_first=True)
+        value = plan.run(leaves, is_first=True)
+        recording.reschedule()
+        return value
 
     def _plainly(self, problem: Problem, args: Any, kwargs: dict[str, Any]) -> Any:
         self._report(problem)

@@ -166,6 +166,16 @@ def _weight_norm_backward(
     return g / norm * (gradient - v * (along / norm.square())), along / norm
 
 
+@_defines("embedding_dense_backward")
+def _embedding_backward(
+    gradient: Tensor, index: Tensor, count: int, padding: int, by_frequency: bool
+) -> Tensor:
+    if by_frequency:
+        raise Unsupported("scale_grad_by_freq")
+    gradient = gradient.where((index != padding)[..., None], 0)
+    return gradient.new_zeros(count, gradient.shape[-1]).index_put_((index,), gradient, accumulate=True)
+
+
 @_defines("roll")
 def _roll(x: Tensor, shifts: Sequence[int], dims: Sequence[int] = ()) -> Tensor:
     x = x if dims else x.flatten()
@@ -204,7 +214,7 @@ for _name in "select", "slice", "diagonal":
     BY_NAME[f"{_name}_scatter"] = functools.partial(_scatter_into_view, getattr(torch.ops.aten, _name))
 
 BY_NAME["mv"] = lambda matrix, vector: matrix @ vector[:, None]
-BY_NAME["dot"] = lambda a, b: (a * b).sum()
+BY_NAME["dot"] = BY_NAME["vdot"] = lambda a, b: (a * b).sum()
 BY_NAME["addmv"] = lambda addend, matrix, vector, **factors: torch.addmm(
     addend[..., None], matrix, vector[:, None], **factors
 )

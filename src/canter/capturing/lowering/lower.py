@@ -68,7 +68,9 @@ def _lower(to: Statements, call: Call) -> None:
     if entry is None and inspect.isfunction(operation):
         entry = InTerms(operation)
     if entry is None or (is_random(operation) and call.writes):
-        raise Unsupported("a random draw" if is_random(operation) else "it is not in the table of operations")
+        if is_random(operation) or name in ("_standard_gamma_grad", "_dirichlet_grad"):
+            raise Unsupported("a random draw" if is_random(operation) else "the gradient of a random draw")
+        raise Unsupported(f"{name} is not in the table of operations")
     if isinstance(entry, InTerms):
         _compose(to, entry.function or _decomposition(operation), call._replace(options=options))
     else:

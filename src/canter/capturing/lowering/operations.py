@@ -35,6 +35,14 @@ def _lerp(a: Lanes, b: Lanes, weight: Lanes) -> Lanes:
     return is_near.pick(weight, weight - 1).intrinsic("fmuladd", b - a, is_near.pick(a, b))
 
 
+def _nan_to_num(x: Lanes, nan: Any = None, high: Any = None, low: Any = None) -> Lanes:
+    limits = torch.finfo(x.dtype)
+    rest = (x == math.inf).pick(
+        limits.max if high is None else high, (x != x).pick(0 if nan is None else nan, x)
+    )
+    return (x == -math.inf).pick(limits.min if low is None else low, rest)
+
+
 def _rounding(name: str) -> Rule:
     return pointwise(lambda x: x.intrinsic(name) if x.dtype.is_floating_point else x)
 
@@ -129,6 +137,11 @@ OPERATIONS: dict[str, Rule | InTerms] = {
     "relu": pointwise(lambda x: maths.at_least(x, 0)),
     "threshold": pointwise(lambda x, limit, value: (x <= limit).pick(value, x)),
     "threshold_backward": pointwise(lambda gradient, x, limit: (x <= limit).pick(0, gradient)),
+    **_each(
+        "hardshrink_backward softshrink_backward",
+        lambda _: pointwise(lambda gradient, x, limit: (abs(x) <= limit).pick(0, gradient)),
+    ),
+    "nan_to_num": pointwise(_nan_to_num, floats=True),
     "where": rules.where,
     "masked_fill": lambda to, out, x, mask, value: rules.where(to, out, mask, value, x),
     # Sums and products
@@ -158,7 +171,7 @@ OPERATIONS: dict[str, Rule | InTerms] = {
     "scatter_add": lambda to, out, *args: rules.scatter(to, out, *args, reduce="add"),  # type: ignore[misc]
     **_each("index_put _index_put_impl _unsafe_index_put", lambda _: rules.index_put),
     **_each(
-        "index_add index_copy",
+        "index_add index_copy index_fill",
         lambda name: _only(
             lambda *_, **alpha: not alpha,
             lambda to, out, x, dim, index, values: rules.put(
@@ -179,12 +192,12 @@ OPERATIONS: dict[str, Rule | InTerms] = {
         elu elu_backward celu gelu gelu_backward silu silu_backward mish mish_backward glu glu_backward
         leaky_relu leaky_relu_backward _prelu_kernel _prelu_kernel_backward softplus softplus_backward
         hardtanh hardtanh_backward hardsigmoid hardsigmoid_backward hardswish hardswish_backward
-        hardshrink softshrink log_sigmoid_backward logit logit_backward nan_to_num logaddexp frac
+        hardshrink softshrink log_sigmoid_backward logit logit_backward logaddexp frac
         _softmax_backward_data _log_softmax_backward_data native_layer_norm_backward native_group_norm_backward
         native_batch_norm_backward native_dropout_backward _weight_norm_interface
         mse_loss mse_loss_backward smooth_l1_loss smooth_l1_loss_backward huber_loss huber_loss_backward
         binary_cross_entropy_backward binary_cross_entropy_with_logits soft_margin_loss soft_margin_loss_backward
-        nll_loss_forward nll_loss_backward nll_loss2d_forward nll_loss2d_backward embedding_dense_backward
+        nll_loss_forward nll_loss_backward nll_loss2d_forward nll_loss2d_backward
         tril triu diag_embed constant_pad_nd
         """,
         lambda _: InTerms(),

@@ -126,6 +126,7 @@ class Step:
         self.groups = Groups(optimizer, numbers)
         self.states = {weight: dict(state) for weight, state in optimizer.state.items()}
         self.attributes = dict(vars(optimizer))
+        self.undone: list[dict[str, Any]] = []
 
     def finish(self) -> None:
         """Puts the step on the tape."""
@@ -149,6 +150,7 @@ class Step:
     def undo(self) -> None:
         """An optimiser that runs in torch will take this step again, so it must forget it."""
         if not self.formula:
+            self.undone = [dict(group) for group in self.groups.live]
             vars(self.optimizer).update(self.attributes)
             self.optimizer.state.clear()
             self.optimizer.state.update(self.states)

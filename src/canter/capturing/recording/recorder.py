@@ -38,7 +38,7 @@ class Stores:
             container = leaves.containers[place]
             parts: Any = container if type(container) is list else entries(container)
             if recipe is None:
-                del parts[key]
+                parts.pop(key, None)
             else:
                 parts[key] = recipe(tensors, leaves)
         for slot, recipe in self.slots:
@@ -66,7 +66,7 @@ class Recording:
             raise
         finally:
             self.numbers.is_open = False
-            tape.adopt = lambda _: None
+            tape.adopt, tape.lasting = lambda _: None, tuple
             self._finish(results, drew=drawn != [random_state(random), random_state(np.random)])
 
     @property
@@ -82,6 +82,12 @@ class Recording:
         for step in reversed(self.monitor.steps):
             step.undo()
 
+    def reschedule(self) -> None:
+        """After the first replay, puts back the rates that schedulers had set and `undo` took away."""
+        for step in self.monitor.steps:
+            for group, after in zip(step.optimizer.param_groups, step.undone, strict=False):
+                group.update(after)
+
     def _start(self, function: Any) -> None:
         for slot, (value, stand_in) in self.given.slots.items():
             if stand_in is not value:
@@ -90,7 +96,7 @@ class Recording:
             self.watch.reach(root, _NO_NAMES)
         generators = [torch.default_generator, *torch.cuda.default_generators]
         self.tape.generators.update({generator: generator.get_state() for generator in generators})
-        self._default_generators = len(generators)
+        self.tape.lasting = lambda: (*generators, *self.watch.known.values())
         self.tape.adopt = self._adopt
 
     def _adopt(self, tensor: Tensor) -> Tensor | None:
@@ -217,6 +223,7 @@ class Recording:
             ):
                 formula(self.given.leaves.numbers)
         except LookupError:
+            self.numbers.conditions.clear()
             reads.append(Slot(None, "lr", False))
         if reads:
             self._refuse("uses a rate that its scheduler's step sets", "Step the scheduler last, or outside.")
@@ -241,10 +248,6 @@ class Recording:
             self.unsettled = "changes which tensors require a gradient"
         if tape.constants & tape.written_buffers():
             self._refuse("writes into a NumPy array", "Keep that state in a tensor.")
-        if any(
-            id(each) not in self.watch.known for each in list(tape.generators)[self._default_generators :]
-        ):
-            self._refuse("makes a generator of its own", "Make it once, outside the function.")
         if not any(is_random(call.operation) or call.operation is step_in_torch for call in tape.calls):
             tape.generators.clear()  # Another thread's draws are not ours to take back.
 

@@ -73,8 +73,10 @@ class Slot:
     def set(self, value: Any) -> None:
         if self.is_item:
             self.owner[self.key] = value
-        else:
-            (setattr if isinstance(self.owner, type) else object.__setattr__)(self.owner, self.key, value)
+        elif isinstance(self.owner, type | threading.local):
+            setattr(self.owner, self.key, value)
+        else:  # Past a frozen dataclass's refusal.
+            object.__setattr__(self.owner, self.key, value)
 
 
 class Digest(NamedTuple):
@@ -111,6 +113,10 @@ class Watch:
         library, names = library_of(code.co_filename), names_in(code)
         for value in frame.f_locals.values():
             self.follow(value, code)
+        if code.co_name == "__setattr__" and code.co_argcount == 3:  # The name is data, as in torch's hooks.
+            owner, name = (frame.f_locals[each] for each in code.co_varnames[:2])
+            if id(owner) in self.known and name in getattr(owner, "__dict__", ()):
+                self._hold(Slot(vars(owner), name, True), code)
         if library in ("", "tensordict") and (id(frame.f_globals), id(names)) not in self._followed:
             self._followed.add((id(frame.f_globals), id(names)))
             for name in code.co_names:

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -95,6 +95,7 @@ class Tape(TorchDispatchMode):
         self.generators: dict[torch.Generator, Tensor] = {}
         self.constants: set[int] = set()  # The outside buffers that the function made from Python's data.
         self.adopt: Callable[[Tensor], Tensor | None] = lambda _: None  # Knows the memory of NumPy's arrays.
+        self.lasting: Callable[[], Iterable[Any]] = tuple  # Objects from before the call.
         self.problem: Problem | None = None
         self.went_backward = False
         self.pauses = 0  # While above 0, nothing is noted.
@@ -226,6 +227,11 @@ class Tape(TorchDispatchMode):
             return None if self.problem else self.view(value)
         if isinstance(value, tuple | list):
             return tuple([self._operand(each) for each in value])
+        if isinstance(value, torch.Generator) and not self.is_dry:  # It comes in a new wrapper each time.
+            for each in self.lasting():
+                if isinstance(each, torch.Generator) and each._cdata == value._cdata:
+                    return each
+            self.refuse("makes a generator of its own", "Make it once, outside the function.")
         if not isinstance(value, (*_SIMPLE, float, torch.Generator, torch.optim.Optimizer)):
             self.refuse(f"gives torch a {type(value).__name__}", "Make that call outside the function.")
         return Exact(value) if isinstance(value, float) else value
