@@ -3,6 +3,7 @@
 import torch
 from tensordict.nn import TensorDictSequential
 
+import canter
 from canter.collectors import Collector
 from canter.data import LazyTensorStorage, MultiStep, TensorDictPrioritizedReplayBuffer
 from canter.envs import GymEnv
@@ -27,6 +28,14 @@ def main(frames: int = 24_000, warmup_frames: int = 1000) -> float:
     optimizer = torch.optim.Adam(loss.parameters(), lr=2e-3)
     decay = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, frames // 4)
 
+    @canter.capture
+    def update(sample):
+        optimizer.zero_grad()
+        loss(sample)["loss"].backward()
+        optimizer.step()
+        decay.step()
+        targets.step()
+
     explorer = TensorDictSequential(policy, exploration)
     with Collector(env, explorer, frames_per_batch=40, total_frames=frames) as collector:
         collector.set_seed(0)
@@ -35,11 +44,7 @@ def main(frames: int = 24_000, warmup_frames: int = 1000) -> float:
             exploration.step(batch.numel())
             for _ in range(10 if len(buffer) >= warmup_frames else 0):
                 sample = buffer.sample()
-                optimizer.zero_grad()
-                loss(sample)["loss"].backward()
-                optimizer.step()
-                decay.step()
-                targets.step()
+                update(sample)
                 buffer.update_priority(sample["index"], sample["td_error"].sqrt())  # The loss squares it.
 
     with GymEnv("CartPole-v1") as env:

@@ -3,6 +3,7 @@
 import torch
 from tensordict.nn import TensorDictModule
 
+import canter
 from canter.collectors import Collector
 from canter.envs import GymEnv, SerialEnv
 from canter.modules import MLP, OneHotCategorical, ProbabilisticActor, ValueOperator
@@ -23,6 +24,13 @@ def main(frames: int = 40_960) -> float:
     loss = ClipPPOLoss(policy, critic, normalize_advantage=True)
     optimizer = torch.optim.Adam(loss.parameters(), lr=1e-3)
 
+    @canter.capture
+    def update(steps):
+        terms = loss(steps)
+        optimizer.zero_grad()
+        (terms["loss_objective"] + terms["loss_critic"] + terms["loss_entropy"]).backward()
+        optimizer.step()
+
     envs = SerialEnv(8, lambda: GymEnv("CartPole-v1"))
     with Collector(envs, policy, frames_per_batch=1024, total_frames=frames) as collector:
         collector.set_seed(0)
@@ -30,10 +38,7 @@ def main(frames: int = 40_960) -> float:
             steps = advantage(batch).reshape(-1)
             for _ in range(8):
                 for rows in torch.randperm(len(steps)).split(256):
-                    terms = loss(steps[rows])
-                    optimizer.zero_grad()
-                    (terms["loss_objective"] + terms["loss_critic"] + terms["loss_entropy"]).backward()
-                    optimizer.step()
+                    update(steps[rows])
 
     with GymEnv("CartPole-v1") as env:
         env.set_seed(1)

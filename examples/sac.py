@@ -4,6 +4,7 @@ import torch
 from tensordict.nn import NormalParamExtractor, TensorDictModule
 from torch import nn
 
+import canter
 from canter.collectors import Collector
 from canter.data import LazyTensorStorage, TensorDictReplayBuffer
 from canter.envs import GymEnv
@@ -30,6 +31,14 @@ def main(frames: int = 6000, warmup_frames: int = 1000) -> float:
     targets = SoftUpdate(loss, tau=0.02)
     optimizer = torch.optim.Adam(loss.parameters(), lr=3e-3)  # The actor, both critics and α.
 
+    @canter.capture
+    def update(sample):
+        terms = loss(sample)
+        optimizer.zero_grad()
+        (terms["loss_actor"] + terms["loss_qvalue"] + terms["loss_alpha"]).backward()
+        optimizer.step()
+        targets.step()
+
     with Collector(
         env, policy, frames_per_batch=20, total_frames=frames, init_random_frames=warmup_frames
     ) as collector:
@@ -37,11 +46,7 @@ def main(frames: int = 6000, warmup_frames: int = 1000) -> float:
         for batch in collector:
             buffer.extend(batch)
             for _ in range(batch.numel() if len(buffer) >= warmup_frames else 0):
-                terms = loss(buffer.sample())
-                optimizer.zero_grad()
-                (terms["loss_actor"] + terms["loss_qvalue"] + terms["loss_alpha"]).backward()
-                optimizer.step()
-                targets.step()
+                update(buffer.sample())
 
     with GymEnv("Pendulum-v1") as env:
         env.set_seed(1)

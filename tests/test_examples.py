@@ -2,8 +2,9 @@ import runpy
 from pathlib import Path
 
 import pytest
-from torch.optim.optimizer import register_optimizer_step_post_hook
+import torch
 
+pytestmark = pytest.mark.filterwarnings("error:.*cannot be captured")
 EXAMPLES = Path(__file__).parent.parent / "examples"
 # The arguments of a brief run, its optimiser steps, and the least return of a whole run.
 RUNS = {
@@ -18,12 +19,16 @@ def main_of(name):
 
 
 @pytest.mark.parametrize("name", RUNS)
-def test_a_brief_run_trains_and_scores(name):
+def test_a_brief_run_trains_and_scores(name, monkeypatch):
     arguments, updates, _ = RUNS[name]
-    steps = []
-    with register_optimizer_step_post_hook(lambda *_: steps.append(1)):
-        score = main_of(name)(**arguments)
-    assert len(steps) == updates
+    optimizers, adam = [], torch.optim.Adam
+    monkeypatch.setattr(
+        torch.optim,
+        "Adam",
+        lambda *args, **options: optimizers.append(adam(*args, **options)) or optimizers[0],
+    )
+    score = main_of(name)(**arguments)
+    assert {state["step"].item() for state in optimizers[0].state.values()} == {updates}
     assert -3300 < score <= 500
 
 

@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import canter
 from tests.capturing.twins import assert_same, check, recordings, run_twins
@@ -302,6 +303,21 @@ def test_what_a_replay_could_not_do_runs_as_plain_torch_exactly_once_a_call(caus
         return function, lambda _: (getattr(result := function(vector()), "value", result), state())
 
     run_twins(make, 8, warns=cause)
+
+
+def test_a_hook_on_every_optimizer_is_called_on_every_step():
+    weight, steps = torch.ones(1, requires_grad=True), []
+    optimizer = torch.optim.SGD([weight], 0.1)
+    update = canter.capture(lambda: (weight.sum().backward(), optimizer.step()))
+    for _ in range(6):
+        update()
+    with (
+        register_optimizer_step_post_hook(lambda *_: steps.append(1)),
+        pytest.warns(match="appends to a list"),
+    ):
+        for _ in range(6):
+            update()
+    assert len(steps) == 6
 
 
 def test_what_is_set_up_on_the_first_call_does_not_stand_in_the_way():

@@ -1,8 +1,8 @@
 """`canter.capture`. It knows nothing of reinforcement learning.
 
 A call passes through three folders: `recording` runs the function once and notes its operations, `lowering` fuses
-those into kernels, and `running` compiles and runs them. `plan` joins a recording to its machine code, and
-`captured` chooses a plan for each call.
+those into kernels, and `running` compiles and runs them. `captured` decides for each call whether to replay,
+to record, or to call plain torch.
 """
 
 from canter.capturing.captured import capture

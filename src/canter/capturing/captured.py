@@ -11,7 +11,8 @@ from typing import Any, NamedTuple, overload
 import torch
 from torch import Tensor
 
-from canter.capturing.plan import Plan, meets
+from canter.capturing.running.graphs import NoGraph
+from canter.capturing.running.plan import Plan, meets
 from canter.capturing.recording.arguments import leaves_of
 from canter.capturing.recording.recorder import Recording
 from canter.capturing.recording.state import Slot
@@ -111,65 +112,53 @@ class Captured:
         if not audited and self._recordings >= _RECORDINGS + self._calls // _CALLS_FOR_A_RECORDING:
             cause = self._change or "its arguments keep taking new shapes, ints or strings"
             remedy = "Pass what changes as a tensor or a float, and keep the shapes few."
-            return self._plainly(
-                Problem(f"must be recorded again and again, because {cause}", remedy), args, kwargs
-            )
-        if (
-            self._calls >= self._next_audit
-        ):  # Some state is beyond the watch, so record at growing gaps, and compare.
+            problem = Problem(f"must be recorded again and again, because {cause}", remedy)
+            return self._plainly(problem, args, kwargs)
+        # Some state is beyond the watch, so the function is recorded again at growing gaps, and compared.
+        if self._calls >= self._next_audit:
             self._next_audit = self._calls + 1 if self._calls < 4 else 5 * self._calls - 3
         self._recordings += 1
         form, recording = _form(leaves), Recording(self.__wrapped__, args, kwargs, self._inputs)
-        problem, plan = recording.problem, None
-        if problem and problem.may_pass or recording.unsettled:
-            self._unsettled += 1
-        else:
-            self._unsettled = 0
-        if recording.unsettled and not problem and self._unsettled >= _MOST_UNSETTLED:
-            problem = Problem(f"{recording.unsettled} on every call", "Do that outside the function.")
-        if not problem:
-            plan = Plan(recording, self._programs)
-            if audited and not recording.unsettled and not audited.agrees_with(plan):
-                problem = _HIDDEN
         if audited:
             self._plans[form].remove(audited)
-        if recording.numbers.fixed_at:
-            self._change = (
-                f"it needs the very value of a number that changes, at {recording.numbers.fixed_at}"
-            )
-        if problem is None and plan:
-            return self._start(plan, recording, form, leaves, audited)
-        assert problem
-        if not problem.may_pass or self._unsettled >= _MOST_UNSETTLED:
-            if self._strict and problem.remedy:
+        if place := recording.numbers.fixed_at:
+            self._change = f"it needs the very value of a number that changes, at {place}"
+        outcome = self._plan_of(recording, leaves, audited)
+        if isinstance(outcome, Plan):
+            return self._start(outcome, recording, form, leaves)
+        if not outcome.may_pass or self._unsettled >= _MOST_UNSETTLED:
+            if self._strict and outcome.remedy:
                 recording.undo()
-            conditions = () if problem is _HIDDEN else recording.numbers.conditions
-            self._refusals.setdefault(form, []).append(_Refusal(conditions, problem))
-            self._report(problem)
+            conditions = () if outcome is _HIDDEN else recording.numbers.conditions
+            self._refusals.setdefault(form, []).append(_Refusal(conditions, outcome))
+            self._report(outcome)
         return recording.value
 
-    def _start(
-        self, plan: Plan, recording: Recording, form: Any, leaves: Leaves, audited: Plan | None
-    ) -> Any:
+    def _plan_of(self, recording: Recording, leaves: Leaves, audited: Plan | None) -> Plan | Problem:
+        problem = recording.problem
+        self._unsettled = self._unsettled + 1 if recording.unsettled or (problem and problem.may_pass) else 0
+        if problem:
+            return problem
+        if self._unsettled >= _MOST_UNSETTLED:
+            return Problem(f"{recording.unsettled} on every call", "Do that outside the function.")
+        try:
+            plan = Plan(recording, self._programs)
+        except NoGraph as error:
+            return error.args[0]
+        if audited and not recording.unsettled and not audited.agrees_with(plan):
+            return _HIDDEN
+        plan.calls = audited.calls if audited else 0
+        with recording.first_gradients():
+            return plan if plan.bind(leaves, is_first=True) else _OVERLAP
+
+    def _start(self, plan: Plan, recording: Recording, form: Any, leaves: Leaves) -> Any:
         """Takes the recorded call back and replays it, so that no result depends on which calls were recorded."""
-        after = [(weight, weight.grad) for weight, _ in recording.tape.gradients.values()]
-        for weight, gradient in recording.tape.gradients.values():
-            weight.grad = gradient
-        if not plan.bind(leaves, is_first=True):
-            for weight, gradient in after:
-                weight.grad = gradient
-            if self._strict:
-                recording.undo()
-            self._refusals.setdefault(form, []).append(_Refusal((), _OVERLAP))
-            self._report(_OVERLAP)
-            return recording.value
         recording.undo()
         if not recording.unsettled:
-            plan.calls = audited.calls if audited else 0
             self._plans.setdefault(form, []).append(plan)
-            if sum(map(len, self._plans.values())) > _MOST_PLANS:
-                del self._plans[next(iter(self._plans))]
-        while len(self._programs) > _MOST_PLANS:
+        if sum(map(len, self._plans.values())) > _MOST_PLANS:
+            del self._plans[next(iter(self._plans))]
+        if len(self._programs) > _MOST_PLANS:
             del self._programs[next(iter(self._programs))]
         self._add_inputs([slot for slot, _ in recording.stores.slots])
         value = plan.run(leaves, is_first=True)

@@ -9,6 +9,7 @@ from tensordict.nn import InteractionType, TensorDictModuleBase
 from tensordict.nn.probabilistic import interaction_type
 from torch import Tensor
 
+from canter.capturing import is_traced
 from canter.core.errors import UsageError
 from canter.core.record import Key, as_key, key_parts
 from canter.core.specs import Categorical, OneHot
@@ -44,11 +45,13 @@ class Annealed(TensorDictModuleBase):
         if frames < 0:
             raise UsageError(f"A schedule cannot go back: frames is {frames}.")
         level, start, end = (getattr(self, self._level + suffix) for suffix in ("", "_init", "_end"))
-        fall = (start.item() - end.item()) * int(frames) / self.annealing_num_steps
+        # Python's floats are quicker, but a recording must stay in torch.
+        wide, larger = (Tensor.double, torch.maximum) if is_traced() else (Tensor.item, max)
+        fall = (wide(start) - wide(end)) * int(frames) / self.annealing_num_steps
         # One frame of a long schedule is finer than float32, so what rounding drops is carried on.
-        exact = max(end.item(), level.item() + self._rounding.item() - fall)
+        exact = larger(wide(end), wide(level) + wide(self._rounding) - fall)
         level.fill_(exact)
-        self._rounding.fill_(exact - level.item())
+        self._rounding.fill_(exact - wide(level))
 
     @staticmethod
     def _is_exploring() -> bool:

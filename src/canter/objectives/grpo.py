@@ -26,14 +26,14 @@ def grpo_sums(
     `advantages` is `[rows]` and all else `[rows, tokens]`. `sampled` and `reference` are the log-probabilities
     under the model that wrote the tokens, and under the frozen one. Sums add up over micro-batches; means do not.
     """
-    log_probs, advantages = log_probs[mask], advantages[:, None].expand_as(mask)[mask]
-    ratio = (log_probs - sampled[mask]).exp()
+    # Outside the mask, the ratio is 1 and the advantage 0, which add nothing to any sum.
+    ratio, advantages = (log_probs - sampled).where(mask, 0).exp(), advantages[:, None].where(mask, 0)
     clipped = ratio.clamp(1 - clip, 1 + clip)
     sums = {
         "loss_actor": -torch.minimum(ratio * advantages, clipped * advantages).sum(),
         "clip_fraction": (ratio != clipped).sum(),
     }
     if reference is not None:
-        log_ratio = reference[mask] - log_probs
+        log_ratio = (reference - log_probs).where(mask, 0)
         sums["kl"] = (log_ratio.expm1() - log_ratio).sum()
     return sums

@@ -69,7 +69,9 @@ class Loops:
         is_streaming = all(self.strides[view][dim] in (0, 1) for view in views)
         if last.kind == "reduce" and is_streaming:  # Several sums side by side hide an addition's latency.
             return dim, lanes * (2 if dim in self.reduced and self.shape[dim] < 16 * lanes else 4)
-        return dim, lanes
+        return dim, lanes * (
+            2 if is_streaming and len(counted) <= 4 and self.shape[dim] % (2 * lanes) == 0 else 1
+        )
 
     def _nest(self, dims: Sequence[int], width: int, is_shared: bool = False) -> Iterator[int]:
         """Opens the loops, and yields the vector's width for each copy of their body: whole vectors, then the rest."""

@@ -8,8 +8,7 @@ from canter.capturing.lowering.ir import Code, Lanes
 from canter.capturing.lowering.statements import Statement, Statements, Unsupported
 from canter.capturing.views import View
 
-_DEPTH = 256  # A deeper product is summed in blocks, which stay in the cache.
-_LARGEST = 2**19  # Elements of the right factor and of the result beyond which torch's blocking wins.
+_TURNED = (0, 2, 1)
 
 
 class Tile(NamedTuple):
@@ -36,7 +35,10 @@ def product(to: Statements, out: View, left: View, right: View, addend: View | N
     (batch, rows, depth), columns = left.shape, right.shape[2]
     if out.dtype is not torch.float32:
         raise Unsupported(f"a product in {out.dtype}")
-    if min(depth * columns, rows * columns, rows * depth) > _LARGEST // 8 and rows * depth * columns > 2**27:
+    is_wide = max(*left.strides[1:], *right.strides[1:], columns) >= 512
+    if (
+        is_wide and min(rows, depth, columns) >= 64 and rows * depth * columns >= 2**26
+    ):  # torch's packing wins.
         raise Unsupported("a large product")
     if not out.numel or not depth:
         raise Unsupported("an empty product")
@@ -46,13 +48,19 @@ def product(to: Statements, out: View, left: View, right: View, addend: View | N
     is_dots = left.strides[2] == right.strides[1] == 1 and min(rows, columns) <= 2 and depth >= to.lanes
     if depth == 1 or is_dots:
         terms = to.temporary((batch, rows, columns, depth), out.dtype)
-        to.map(Lanes.__mul__, terms, left.unsqueeze(2), right.permute((0, 2, 1)).unsqueeze(1))
+        to.map(Lanes.__mul__, terms, left.unsqueeze(2), right.permute(_TURNED).unsqueeze(1))
         if depth == 1:
             to.copy(result.unsqueeze(3), terms)
         else:
             to.add(Statement("reduce", "sum", result.unsqueeze(3).expand(terms.shape), (terms,)))
         if addend:
             to.map(Lanes.__add__, result, result, addend)
+    elif right.strides[2] != 1 and rows >= to.lanes and 2 * rows * (depth + columns) <= depth * columns:
+        # Turning a few rows and their result costs less than turning the weights.
+        turned = to.temporary((batch, columns, rows), out.dtype)
+        addend = addend and addend.expand(out.shape).permute(_TURNED)
+        product(to, turned, right.permute(_TURNED), left.permute(_TURNED), addend)
+        result = _by_rows(to, turned.permute(_TURNED))
     else:
         right = right if columns == 1 or right.strides[2] == 1 else _by_rows(to, right)
         to.add(
@@ -87,11 +95,13 @@ class Product:
         self.height = min(rows, tile.rows if self.vectors >= tile.vectors else 8)
         self.strips = -(-rows // self.height)
         self.parts = batch * self.strips
-        first = (depth - 1) % _DEPTH + 1
+        # A deep product is summed in blocks that stay in the cache. Rows that lie far apart share few of its sets.
+        block = 256 if max(self.left.strides[2], self.right.strides[1]) < 128 else 128
+        first = (depth - 1) % block + 1
         self._strips(0, first, addend[0] if addend else None)
         if depth > first:
-            with self.code.loop(first, depth, _DEPTH) as start:
-                self._strips(start, _DEPTH, self.out)
+            with self.code.loop(first, depth, block) as start:
+                self._strips(start, block, self.out)
 
     def _strips(self, start: int | str, depth: int, addend: View | None) -> None:
         code, (_, rows, columns) = self.code, self.out.shape

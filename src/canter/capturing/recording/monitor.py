@@ -1,5 +1,6 @@
 """Sees what the tape cannot: Python's calls, through the profiling hook, and torch's Python functions."""
 
+import collections
 import contextlib
 import dis
 import gc
@@ -21,7 +22,7 @@ from canter.capturing.recording.frames import library_of, users_line
 from canter.capturing.recording.numbers import Numbers, Symbol, call_torch, is_unknown
 from canter.capturing.recording.optimizers import Groups, Step, formula_for
 from canter.capturing.recording.state import Slot, Watch
-from canter.capturing.recording.tape import READS_VALUE
+from canter.capturing.recording.tape import READS_VALUE, RETURN_IT
 
 _OUTSIDE = "Do that outside the function."
 _READERS = frozenset(("tolist", "__array__", "__dlpack__", "__repr__", "_to_dlpack", "apply_", "map_"))
@@ -47,6 +48,7 @@ class Monitor(TorchFunctionMode):
         self.arrays: dict[
             int, tuple[Any, Tensor, str]
         ] = {}  # What `.numpy()` gave, of which tensor, and where.
+        self._grown: dict[int, tuple[Any, str]] = {}  # The lists that grew, and where.
         self._stepping: Any = None
         self._skipped: tuple[FrameType, Callable[[], None]] | None = None
 
@@ -56,6 +58,7 @@ class Monitor(TorchFunctionMode):
         profiler, collects = sys.getprofile(), gc.isenabled()
         with register_optimizer_step_pre_hook(self._before_step), self.tape, self:
             gc.disable()
+            gc.collect(0)  # So that the youngest generation is what the function makes.
             sys.setprofile(self._on_event)
             try:
                 yield
@@ -63,9 +66,17 @@ class Monitor(TorchFunctionMode):
                 sys.setprofile(profiler if callable(profiler) else None)
                 if profiler and not callable(profiler):
                     profiler.enable()  # cProfile's.
+                self._check_growth()
                 if collects:
                     gc.enable()
                 self._skipped = None
+
+    def _check_growth(self) -> None:
+        young = set(map(id, gc.get_objects(0))) if self._grown else set()
+        for key, (container, place) in self._grown.items():
+            if key not in young and getattr(container, "maxlen", None) is None:
+                self.tape.refuse(f"appends to a {type(container).__name__}", RETURN_IT, place=place)
+        self._grown.clear()
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs, tape = getattr(function, "__name__", ""), kwargs or {}, self.tape
@@ -186,6 +197,8 @@ class Monitor(TorchFunctionMode):
             is_read or (name == "numpy" and not torch._C._len_torch_function_stack())
         ):
             self.tape.refuse(*READS_VALUE)
+        elif name in ("append", "extend") and not library and isinstance(owner, list | collections.deque):
+            self._grown.setdefault(id(owner), (owner, users_line()))
         elif isinstance(owner, torch.Generator) and name in _SEEDERS:
             self.tape.refuse(f"calls a generator's {name}", _OUTSIDE)
         elif name in _INPUT_AND_OUTPUT or (owner is time and name in _CLOCKS and library in ("", "python")):

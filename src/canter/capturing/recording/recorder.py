@@ -1,8 +1,10 @@
 """One call of a function as plain torch, and all that a replay needs to know of it."""
 
+import contextlib
 import gc
 import random
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,12 +18,17 @@ from canter.capturing.recording.numbers import Numbers, is_unknown, unwrapped
 from canter.capturing.recording.optimizers import step_in_torch
 from canter.capturing.recording.results import Recipe, Recipes
 from canter.capturing.recording.state import MISSING, Slot, Watch, random_state
-from canter.capturing.recording.tape import READS_VALUE, Problem, Tape, is_random
+from canter.capturing.recording.tape import READS_VALUE, RETURN_IT, Problem, Tape, is_random
 from canter.capturing.recording.trees import Identity, Leaves, entries, equal
 from canter.capturing.views import View
 
 _NO_NAMES = (lambda: None).__code__
-_RETURN_IT = "Return the value, and keep it outside the function."
+_GLOBAL_HOOKS = [
+    hooks
+    for module in (sys.modules["torch.nn.modules.module"], sys.modules["torch.optim.optimizer"])
+    for name, hooks in vars(module).items()
+    if name.startswith("_global_") and name.endswith("hooks")
+]
 
 
 class Stores:
@@ -82,6 +89,16 @@ class Recording:
         for step in reversed(self.monitor.steps):
             step.undo()
 
+    @contextlib.contextmanager
+    def first_gradients(self) -> Iterator[None]:
+        """Within the block, each `.grad` is the tensor that it was before the call."""
+        last = [(weight, weight.grad) for weight, _ in self.tape.gradients.values()]
+        for weight, gradient in self.tape.gradients.values():
+            weight.grad = gradient
+        yield
+        for weight, gradient in last:
+            weight.grad = gradient
+
     def reschedule(self) -> None:
         """After the first replay, puts back the rates that schedulers had set and `undo` took away."""
         for step in self.monitor.steps:
@@ -92,7 +109,11 @@ class Recording:
         for slot, (value, stand_in) in self.given.slots.items():
             if stand_in is not value:
                 slot.set(stand_in)
-        for root in function, *(each.thing for each in self.given.leaves.form if type(each) is Identity):
+        for root in (
+            function,
+            *_GLOBAL_HOOKS,
+            *(each.thing for each in self.given.leaves.form if type(each) is Identity),
+        ):
             self.watch.reach(root, _NO_NAMES)
         generators = [torch.default_generator, *torch.cuda.default_generators]
         self.tape.generators.update({generator: generator.get_state() for generator in generators})
@@ -111,7 +132,7 @@ class Recording:
         return adopted
 
     def _refuse(self, cause: str, remedy: str, place: str = "", may_pass: bool = False) -> None:
-        self.tape.problem = self.tape.problem or Problem(cause, remedy, place, may_pass)
+        self.tape.refuse(cause, remedy, place, may_pass)
 
     def _finish(self, results: list[Any], drew: bool) -> None:
         recipes = Recipes(self.given, self.numbers, self.watch.known, self.monitor.arrays)
@@ -147,9 +168,7 @@ class Recording:
         self.given.args = self.given.kwargs = self.given.entries = None  # type: ignore[assignment]
         self.given.slots = dict.fromkeys(self.given.slots, (None, None))
         if not self.problem and self._has_escapes():
-            self._refuse(
-                "keeps a tensor where a replay could not put the next one", _RETURN_IT, may_pass=True
-            )
+            self._refuse("keeps a tensor where a replay could not put the next one", RETURN_IT, may_pass=True)
 
     def _find_stores(self, recipes: Recipes) -> None:
         given, watch = self.given, self.watch
@@ -174,7 +193,7 @@ class Recording:
                     Slot(container, key, True): MISSING for key in added if type(container[key]) is Tensor
                 }
             elif len(container) > len(keys):
-                self._refuse(f"appends to a {type(container).__name__}", _RETURN_IT)
+                self._refuse(f"appends to a {type(container).__name__}", RETURN_IT)
             elif len(container) < len(keys):
                 self.unsettled = f"removes from a {type(container).__name__}"
         for slot, old in before.items():
@@ -209,7 +228,7 @@ class Recording:
                 "draws from Python's or NumPy's random numbers", "Draw with torch, or pass the draws in."
             )
         elif changed:
-            self._refuse(f"changes a {type(changed[0].thing).__name__}", _RETURN_IT, may_pass=True)
+            self._refuse(f"changes a {type(changed[0].thing).__name__}", RETURN_IT, may_pass=True)
         stepped = {id(vars(scheduler)) for scheduler in self.monitor.schedulers}
         reads = [
             slot

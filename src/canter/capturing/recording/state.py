@@ -6,7 +6,6 @@ what each attribute, item, global and closure variable held. So a counter that n
 
 import collections
 import contextvars
-import ctypes
 import functools
 import random
 import sys
@@ -22,7 +21,6 @@ from canter.capturing.recording.frames import library_of
 from canter.capturing.recording.numbers import Symbol
 from canter.capturing.recording.tape import Tape
 from canter.capturing.recording.trees import equal, is_constant
-from canter.capturing.running.runtime import address_of, runtime, words
 
 MISSING: Any = type("Missing", (), {"__repr__": lambda _: "nothing"})()
 _MOST_ITEMS, _MOST_BYTES = 10_000, 2**20
@@ -258,46 +256,3 @@ def random_state(generator: Any) -> Any:
     if hasattr(generator, "getstate"):
         return generator.getstate()
     return [each.tobytes() if isinstance(each, np.ndarray) else each for each in generator.get_state()]
-
-
-class Guard:
-    """Tests that the watched state is as it was. Dicts and lists take a few nanoseconds an item, in machine code."""
-
-    def __init__(self, slots: dict[Slot, Any], sizes: list[tuple[Any, int]], digests: list[Digest]) -> None:
-        self.slots, self._sizes, self._digests = slots, sizes, digests
-        self._unchanged = runtime().unchanged
-        self._prepare()
-
-    def _prepare(self) -> None:
-        api = ctypes.pythonapi
-        size, of_dict, of_list = map(address_of, (api.PyObject_Size, api.PyDict_GetItem, api.PyList_GetItem))
-        lookups = [word for container, length in self._sizes for word in (size, id(container), 0, length)]
-        self._others = []
-        for slot, value in self.slots.items():
-            if isinstance(slot.owner, dict):
-                lookups += of_dict, id(slot.owner), id(slot.key), 0 if value is MISSING else id(value)
-            elif isinstance(slot.owner, list):  # Its length was tested first.
-                lookups += of_list, id(slot.owner), slot.key, id(value)
-            else:
-                self._others.append((slot.get, value))
-        self._lookups = words(lookups)
-        self._arguments = ctypes.addressof(self._lookups), len(lookups) // 4
-
-    def holds(self) -> bool:
-        for summarize, thing, value in self._digests:
-            if summarize(thing) != value:
-                return False
-        if self._unchanged(*self._arguments):
-            for get, value in self._others:
-                if get() is not value:
-                    break
-            else:
-                return True
-        if self.changed() or any(len(container) != length for container, length in self._sizes):
-            return False
-        self.slots = {slot: slot.get() for slot in self.slots}  # Equal values, in new objects.
-        self._prepare()
-        return True
-
-    def changed(self) -> list[Slot]:
-        return [slot for slot, value in self.slots.items() if not equal(value, slot.get())]

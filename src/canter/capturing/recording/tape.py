@@ -30,6 +30,7 @@ READS_VALUE = (
     "reads a tensor's value in Python",
     "Return the tensor and read it outside, or choose with torch.where.",
 )
+RETURN_IT = "Return the value, and keep it outside the function."
 
 
 class Problem(NamedTuple):
@@ -115,9 +116,11 @@ class Tape(TorchDispatchMode):
         finally:
             self.pauses -= 1
 
-    def refuse(self, cause: str, remedy: str, may_pass: bool = False) -> None:
+    def refuse(self, cause: str, remedy: str, place: str | None = None, may_pass: bool = False) -> None:
         """The function goes on to its end as plain torch, so that this call still has its results."""
-        self.problem = self.problem or Problem(cause, remedy, users_line(), may_pass)
+        self.problem = self.problem or Problem(
+            cause, remedy, users_line() if place is None else place, may_pass
+        )
 
     def view(self, tensor: Tensor, is_made: bool = False) -> View:
         storage = tensor.untyped_storage()

@@ -29,6 +29,12 @@ class Memory(NamedTuple):
     tensors: list[Any]
     table: Any
     table_address: int
+    graph: Any
+
+    @classmethod
+    def of(cls, tensors: list[Any], addresses: list[int], graph: Any = None) -> "Memory":
+        table = words(addresses)
+        return cls(tensors, table, ctypes.addressof(table), graph)
 
 
 class Written(NamedTuple):
@@ -93,8 +99,7 @@ class Program:
         base = self._arena.data_ptr()
         for buffer, start in self._starts.items():
             addresses[buffer] = base + start
-        table = words(addresses)
-        return Memory(list(tensors), table, ctypes.addressof(table))
+        return Memory.of(list(tensors), addresses)
 
     def reader(self, view: View) -> Callable[[Memory], Tensor]:
         if view.buffer not in self._starts:

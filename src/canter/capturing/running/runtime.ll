@@ -284,23 +284,40 @@ no:
 }
 
 ; Whether every look-up still gives its answer. Each is: a function of Python's C API, two arguments, the answer.
+; Without a function, the word at the first argument is compared, and the second counts the look-ups that it vouches
+; for: these are skipped while the word stays, and tried when it changes. If there are none, it must not change.
 define i64 @unchanged(ptr %lookups, i64 %count) {
 start:
   br label %test
 test:
-  %i = phi i64 [0, %start], [%next, %look]
+  %i = phi i64 [0, %start], [%next, %ask], [%past, %vouch], [%next, %renew]
   %has_more = icmp slt i64 %i, %count
   br i1 %has_more, label %look, label %yes
 look:
   %lookup = getelementptr [4 x i64], ptr %lookups, i64 %i
   %function = call ptr @pointer(ptr %lookup, i64 0)
-  %container = call i64 @word(ptr %lookup, i64 1)
+  %container = call ptr @pointer(ptr %lookup, i64 1)
   %key = call i64 @word(ptr %lookup, i64 2)
-  %expected = call i64 @word(ptr %lookup, i64 3)
-  %found = call i64 %function(i64 %container, i64 %key)
+  %answer = getelementptr i64, ptr %lookup, i64 3
+  %expected = load i64, ptr %answer
   %next = add i64 %i, 1
+  %is_word = icmp eq ptr %function, null
+  br i1 %is_word, label %vouch, label %ask
+ask:
+  %found = call i64 %function(ptr %container, i64 %key)
   %is_same = icmp eq i64 %found, %expected
   br i1 %is_same, label %test, label %no
+vouch:
+  %word = load i64, ptr %container
+  %past = add i64 %next, %key
+  %has_stayed = icmp eq i64 %word, %expected
+  br i1 %has_stayed, label %test, label %changed
+changed:
+  %is_alone = icmp eq i64 %key, 0
+  br i1 %is_alone, label %no, label %renew
+renew:
+  store i64 %word, ptr %answer  ; After a "no", the caller makes new look-ups.
+  br label %test
 yes:
   ret i64 1
 no:
