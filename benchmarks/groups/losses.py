@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -18,13 +18,13 @@ OFF_POLICY = ("DQNLoss", "DDPGLoss", "TD3Loss", "SACLoss", "REDQLoss", "CQLLoss"
 ON_POLICY = ("A2CLoss", "ClipPPOLoss", "ReinforceLoss")
 
 
-def make_loss(library: str, name: str, device: str) -> nn.Module:
+def make_loss(library: str, name: str, device: str, cells: Sequence[int] = (128,) * 3) -> nn.Module:
     modules, data = part(library, "modules"), part(library, "data")
     loss_class = getattr(part(library, "objectives"), name)
     spec = data.Bounded(-1, 1, (ACTIONS,), device=device)
 
     def mlp(inputs: int, outputs: int) -> nn.Module:
-        return modules.MLP(inputs, outputs, num_cells=[128] * 3)
+        return modules.MLP(inputs, outputs, num_cells=list(cells))
 
     if name == "DQNLoss":
         network = modules.QValueActor(mlp(OBSERVATIONS, ACTIONS), action_space="one_hot")
@@ -45,8 +45,8 @@ def make_loss(library: str, name: str, device: str) -> nn.Module:
     return loss_class(actor, q, value) if name == "IQLLoss" else loss_class(actor, q, action_spec=spec)
 
 
-def make_batch(name: str) -> TensorDict:
-    shape = (ROWS, STEPS) if name in ON_POLICY else (ROWS,)
+def make_batch(name: str, shape: tuple[int, ...] = ()) -> TensorDict:
+    shape = shape or ((ROWS, STEPS) if name in ON_POLICY else (ROWS,))
     action, done = torch.rand(*shape, ACTIONS) * 2 - 1, torch.rand(*shape, 1) < 0.1
     following = {"observation": torch.randn(*shape, OBSERVATIONS), "reward": torch.randn(*shape, 1)}
     entries = {

@@ -18,7 +18,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 import canter
 from tests.capturing.twins import assert_same, check, recordings, run_twins
 
-CALLS = 16  # The first four are recorded whatever happens, and then none until the seventeenth.
+CALLS = 16  # The first three are recorded whatever happens, and then none for a while.
 SETTINGS = types.ModuleType("settings")
 factor = 1.0
 
@@ -343,8 +343,8 @@ def test_state_beyond_the_watch_is_found_by_recording_again(monkeypatch):
         captured(torch.ones(1))
     monkeypatch.setenv("FACTOR", "2")
     with pytest.warns(UserWarning, match="may have been stale"):
-        results = [captured(torch.ones(1)).item() for _ in range(10)]
-    assert results[6:] == [2] * 4
+        results = [captured(torch.ones(1)).item() for _ in range(60)]
+    assert results[52:] == [2] * 8
 
 
 def test_a_strict_refusal_leaves_the_weights_and_the_generator_alone():

@@ -14,6 +14,7 @@ from torch import Tensor
 from canter.capturing.running.graphs import NoGraph
 from canter.capturing.running.plan import Plan, meets
 from canter.capturing.recording.arguments import leaves_of
+from canter.capturing.recording.monitor import without_collection
 from canter.capturing.recording.recorder import Recording
 from canter.capturing.recording.state import Slot
 from canter.capturing.recording.tape import Problem
@@ -116,14 +117,15 @@ class Captured:
             return self._plainly(problem, args, kwargs)
         # Some state is beyond the watch, so the function is recorded again at growing gaps, and compared.
         if self._calls >= self._next_audit:
-            self._next_audit = self._calls + 1 if self._calls < 4 else 5 * self._calls - 3
+            self._next_audit = 3 if self._calls < 3 else 20 * self._calls + 1 + self._calls % 2
         self._recordings += 1
         form, recording = _form(leaves), Recording(self.__wrapped__, args, kwargs, self._inputs)
         if audited:
             self._plans[form].remove(audited)
         if place := recording.numbers.fixed_at:
             self._change = f"it needs the very value of a number that changes, at {place}"
-        outcome = self._plan_of(recording, leaves, audited)
+        with without_collection():  # Lowering makes many small objects, and a full collection takes as long as it.
+            outcome = self._plan_of(recording, leaves, audited)
         if isinstance(outcome, Plan):
             return self._start(outcome, recording, form, leaves)
         if not outcome.may_pass or self._unsettled >= _MOST_UNSETTLED:

@@ -104,10 +104,11 @@ class Code:
             lanes = lanes.new(f"insertelement {lanes}, {TYPES[dtype]} {value}, i32 {lane}")
         return lanes
 
-    def store(self, value: "Lanes", pointer: str, stride: int = 1) -> None:
+    def store(self, value: "Lanes", pointer: str, stride: int = 1, is_update: bool = False) -> None:
+        """LLVM would turn an update that keeps some lanes into a masked store, which is very slow on AMD's CPUs."""
         value = value.to(torch.uint8) if value.dtype is torch.bool else value
         if stride == 1 or value.width == 1:
-            return self.do(f"store {value}, ptr {pointer}, align 1")
+            return self.do(f"store {'volatile ' * is_update}{value}, ptr {pointer}, align 1")
         for lane in range(value.width):
             place = self.moved(pointer, lane, stride * value.dtype.itemsize)
             self.do(f"store {TYPES[value.dtype]} {value.lane(lane)}, ptr {place}, align 1")

@@ -116,7 +116,7 @@ class Loops:
         self.length = self.code.count - start
         for target, value in written.items():
             if target in self.stored:
-                self.code.store(value, self._address(target), self._step(target))
+                self.code.store(value, self._address(target), self._step(target), is_update=True)
         return read
 
     def _reduce(self, statement: Statement, width: int) -> None:

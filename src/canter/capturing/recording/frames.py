@@ -3,13 +3,16 @@
 import functools
 import sys
 import sysconfig
+from collections.abc import Callable
 from pathlib import Path
 from types import FrameType
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import tensordict
 import torch
 
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 _STANDARD = sysconfig.get_path("stdlib")
 _FOLDERS = {Path(module.__file__ or "").parent: module.__name__ for module in (torch, np, tensordict)}
 _FOLDERS[Path(__file__).parents[1]] = "capture"
@@ -21,6 +24,22 @@ def library_of(file: str) -> str:
     if file.startswith("<frozen") or (file.startswith(_STANDARD) and "-packages" not in file):
         return "python"
     return next((_FOLDERS[folder] for folder in Path(file).parents if folder in _FOLDERS), "")
+
+
+def unhooked(function: _Function) -> _Function:
+    """Without the profiling hook, which would double its time. From Python 3.12 on, switching costs more than that."""
+
+    def quiet(*args: Any) -> Any:
+        hook = sys.getprofile()
+        if not callable(hook):
+            return function(*args)
+        sys.setprofile(None)
+        try:
+            return function(*args)
+        finally:
+            sys.setprofile(hook)
+
+    return cast(_Function, quiet) if sys.version_info < (3, 12) else function
 
 
 def users_line() -> str:

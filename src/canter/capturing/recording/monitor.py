@@ -7,7 +7,7 @@ import gc
 import sys
 import time
 from collections.abc import Callable, Iterator
-from types import FrameType
+from types import FrameType, FunctionType
 from typing import Any
 
 import torch
@@ -18,7 +18,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from canter.capturing.recording.arrays import watched
-from canter.capturing.recording.frames import library_of, users_line
+from canter.capturing.recording.frames import library_of, unhooked, users_line
 from canter.capturing.recording.numbers import Numbers, Symbol, call_torch, is_unknown
 from canter.capturing.recording.optimizers import Groups, Step, formula_for
 from canter.capturing.recording.state import Slot, Watch
@@ -39,6 +39,17 @@ _GROUPS, _GROUPS_AND_STATE = (
 )
 
 
+@contextlib.contextmanager
+def without_collection() -> Iterator[None]:
+    collects = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if collects:
+            gc.enable()
+
+
 class Monitor(TorchFunctionMode):
     def __init__(self, watch: Watch, numbers: Numbers) -> None:
         super().__init__()
@@ -55,9 +66,8 @@ class Monitor(TorchFunctionMode):
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:
         """The garbage collector waits, or it would run other code in the midst of the function's."""
-        profiler, collects = sys.getprofile(), gc.isenabled()
-        with register_optimizer_step_pre_hook(self._before_step), self.tape, self:
-            gc.disable()
+        profiler = sys.getprofile()
+        with register_optimizer_step_pre_hook(self._before_step), without_collection(), self.tape, self:
             gc.collect(0)  # So that the youngest generation is what the function makes.
             sys.setprofile(self._on_event)
             try:
@@ -67,8 +77,6 @@ class Monitor(TorchFunctionMode):
                 if profiler and not callable(profiler):
                     profiler.enable()  # cProfile's.
                 self._check_growth()
-                if collects:
-                    gc.enable()
                 self._skipped = None
 
     def _check_growth(self) -> None:
@@ -79,10 +87,14 @@ class Monitor(TorchFunctionMode):
         self._grown.clear()
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs, tape = getattr(function, "__name__", ""), kwargs or {}, self.tape
+        call = self._call if type(function) is FunctionType else self._call_unhooked  # C calls no user's code.
+        return call(function, args, kwargs or {})
+
+    def _call(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        name, tape = getattr(function, "__name__", ""), self.tape
         if name in ("tensor", "as_tensor", "asarray", "new_tensor", "scalar_tensor") and not tape.pauses:
             return self._from_data(function, args, kwargs)
-        if any(type(each) is Symbol for each in (*args, *kwargs.values())):
+        if Symbol in map(type, (*args, *kwargs.values())):
             return call_torch(function, args, kwargs)
         if tape.pauses or tape.problem:
             return function(*args, **kwargs)
@@ -112,6 +124,8 @@ class Monitor(TorchFunctionMode):
                 return function(*args, **kwargs)
         return function(*args, **kwargs)
 
+    _call_unhooked = unhooked(_call)
+
     def _from_data(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         data = kwargs.get("data", args[-1] if args else None)
         if isinstance(data, list | tuple) and any(isinstance(each, Tensor) for each in tree_leaves(data)):
@@ -132,6 +146,8 @@ class Monitor(TorchFunctionMode):
                 )
 
     def _on_event(self, frame: FrameType, event: str, value: Any) -> None:
+        if event == "c_return":
+            return
         if self._skipped:
             if event == "return" and frame is self._skipped[0]:
                 if dis.opname[frame.f_code.co_code[frame.f_lasti]].startswith(
@@ -146,7 +162,7 @@ class Monitor(TorchFunctionMode):
                 self._on_call(frame)
             elif event == "c_call":
                 self._on_builtin(value, library_of(frame.f_code.co_filename))
-            elif event == "return" and frame.f_back:
+            elif event == "return" and value is not None and frame.f_back:
                 self.watch.follow(value, frame.f_back.f_code)
 
     def _on_call(self, frame: FrameType) -> None:

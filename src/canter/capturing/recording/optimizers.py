@@ -27,14 +27,14 @@ def adam(
 ) -> None:
     (step, first, second, peak), (lr, beta1, beta2, eps, decay), dtype = state, rates, weight.dtype
     step += 1
-    size, correction = lr / (1 - beta1 ** step.double()), (1 - beta2 ** step.double()).sqrt()
+    size, correction = lr / (1 - beta1 ** step.double()), (1 - beta2 ** step.double()).rsqrt()
     if is_decoupled and decay is not None:
         weight *= (1 - lr * decay).to(dtype)
     gradient = _gradient(weight, gradient, None if is_decoupled else decay, maximize)
     _flush(first.lerp_(gradient, (1 - beta1).to(first)))
     _flush(second.mul_(beta2.to(dtype)).add_((1 - beta2).to(dtype) * gradient * gradient))
     second = second if peak is None else peak.clamp_(min=second)
-    weight -= size.to(dtype) * first / (second.sqrt() / correction.to(dtype) + eps.to(dtype))
+    weight -= size.to(dtype) * first / (second.sqrt() * correction.to(dtype) + eps.to(dtype))
 
 
 def sgd(

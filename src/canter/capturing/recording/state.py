@@ -19,7 +19,7 @@ import torch
 
 from canter.capturing.recording.frames import library_of
 from canter.capturing.recording.numbers import Symbol
-from canter.capturing.recording.tape import Tape
+from canter.capturing.recording.tape import PLAIN, Tape
 from canter.capturing.recording.trees import equal, is_constant
 
 MISSING: Any = type("Missing", (), {"__repr__": lambda _: "nothing"})()
@@ -97,6 +97,11 @@ def _is_library(module: str) -> bool:
     return module.partition(".")[0] in (*sys.stdlib_module_names, "torch", "numpy", "tensordict", "numba")
 
 
+@functools.lru_cache(maxsize=1024)
+def _users_classes(kind: type) -> list[type]:
+    return [base for base in kind.__mro__ if not _is_library(base.__module__)]
+
+
 class Watch:
     def __init__(self, tape: Tape) -> None:
         self.tape = tape
@@ -110,7 +115,8 @@ class Watch:
         code = frame.f_code
         library, names = library_of(code.co_filename), names_in(code)
         for value in frame.f_locals.values():
-            self.follow(value, code)
+            if not library or id(value) in self.known:
+                self.follow(value, code)
         if code.co_name == "__setattr__" and code.co_argcount == 3:  # The name is data, as in torch's hooks.
             owner, name = (frame.f_locals[each] for each in code.co_varnames[:2])
             if id(owner) in self.known and name in getattr(owner, "__dict__", ()):
@@ -143,6 +149,8 @@ class Watch:
             return
         self._followed.add((id(thing), id(names)))
         self.known[id(thing)] = thing
+        if kind in PLAIN and not vars(thing):
+            return
         if isinstance(thing, tuple | frozenset):
             for part in thing:
                 self.reach(part, code)
@@ -225,8 +233,8 @@ class Watch:
             for name in wanted:
                 if is_local or name in self.sizes.get(id(own), (own, own))[1]:
                     self._hold(Slot(thing, name, False) if is_local else Slot(own, name, True), code)
-        for base in (thing if is_class else type(thing)).__mro__:
-            for name in () if _is_library(base.__module__) else names & vars(base).keys():
+        for base in _users_classes(thing if is_class else type(thing)):
+            for name in names & vars(base).keys():
                 value = vars(base)[name]
                 if isinstance(value, types.MemberDescriptorType) and not is_class:
                     self._hold(Slot(thing, name, False), code)

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
 
-from canter.capturing.recording.frames import caller, library_of, users_line
+from canter.capturing.recording.frames import caller, library_of, unhooked, users_line
 from canter.capturing.views import Buffer, Call, Exact, View, views_in
 
 aten = torch.ops.aten
@@ -48,8 +48,13 @@ def name_of(operation: Any) -> str:
 
 
 @functools.cache
+def _tags(operation: Any) -> set[str]:
+    return {tag.name for tag in getattr(operation, "tags", ())}
+
+
+@functools.cache
 def is_random(operation: Any) -> bool:
-    return torch.Tag.nondeterministic_seeded in getattr(operation, "tags", ())
+    return "nondeterministic_seeded" in _tags(operation)
 
 
 @functools.cache
@@ -157,6 +162,7 @@ class Tape(TorchDispatchMode):
             generator.set_state(state)
         self._journal.clear()
 
+    @unhooked
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if operation.namespace == "profiler" or name_of(operation) in _ABOUT_FORM:
@@ -170,7 +176,7 @@ class Tape(TorchDispatchMode):
 
     def _run(self, operation: Any, args: Any, kwargs: dict[str, Any], is_noted: bool) -> Any:
         places = _written_arguments(operation)
-        written = flat([args[place] if place < len(args) else kwargs.get(name) for place, name in places])
+        written = places and flat([args[at] if at < len(args) else kwargs.get(name) for at, name in places])
         if operation is aten.native_batch_norm.default and args[5]:  # Its schema does not say so.
             written = args[3:5]
         written = [each for each in written if each is not None]
@@ -182,7 +188,8 @@ class Tape(TorchDispatchMode):
         if self.is_dry and is_random(operation):
             result = args[0]
         else:
-            self._prepare_undoing(operation, args, kwargs, written)
+            if not self.is_dry and (written or is_random(operation)):
+                self._prepare_undoing(operation, args, kwargs, written)
             result = operation(*args, **kwargs)
         if not is_noted or self.problem:
             return result
@@ -198,7 +205,7 @@ class Tape(TorchDispatchMode):
         is_view = not written and len(self.buffers) == known and any(outputs)
         if not (
             is_view
-            or torch.Tag.inplace_view in operation.tags
+            or "inplace_view" in _tags(operation)
             or operation is aten._local_scalar_dense.default
         ):
             writes = tuple(map(self.view, written))
@@ -225,6 +232,8 @@ class Tape(TorchDispatchMode):
         self.places.append("" if self.is_dry else users_line())
 
     def _operand(self, value: Any) -> Any:
+        if type(value) is int or value is None:
+            return value
         if isinstance(value, Tensor):
             self.meet(value)
             return None if self.problem else self.view(value)
@@ -256,7 +265,7 @@ class Tape(TorchDispatchMode):
         return not self.problem
 
     def _inspect(self, operation: Any, args: Any) -> None:
-        tags, name = operation.tags, name_of(operation)
+        tags, name = _tags(operation), name_of(operation)
         if self.problem:
             return
         if _gives_python_values(operation):
@@ -271,12 +280,12 @@ class Tape(TorchDispatchMode):
                 )
             else:
                 self.refuse(*READS_VALUE)
-        elif torch.Tag.dynamic_output_shape in tags:
+        elif "dynamic_output_shape" in tags:
             if name != "index" or any(each is not None and each.element_size() == 1 for each in args[1]):
                 self.refuse(
                     "makes a tensor whose shape depends on data", "Keep the shape, and mask with torch.where."
                 )
-        elif torch.Tag.inplace_view in tags and name != "detach" and id(args[0]) in self.outsiders:
+        elif "inplace_view" in tags and name != "detach" and id(args[0]) in self.outsiders:
             self.refuse(
                 f"changes the shape of a tensor from outside, with {name}_",
                 "Use the form that is not in place.",
@@ -285,8 +294,6 @@ class Tape(TorchDispatchMode):
     def _prepare_undoing(
         self, operation: Any, args: Any, kwargs: dict[str, Any], written: list[Tensor]
     ) -> None:
-        if self.is_dry:
-            return
         for generator in (*args, *kwargs.values()) if is_random(operation) else ():
             if isinstance(generator, torch.Generator) and generator not in self.generators:
                 self.generators[generator] = generator.get_state()

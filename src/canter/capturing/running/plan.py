@@ -1,13 +1,13 @@
 """A recording that can be replayed: a program, the memory that it runs on, and the tests of whether it still holds."""
 
 import ctypes
-import operator
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C._dynamo.guards import TensorGuards
 
 from canter.capturing.recording.arrays import as_tensor
 from canter.capturing.recording.recorder import Recording
@@ -20,8 +20,7 @@ from canter.capturing.running.program import Memory, Program
 from canter.capturing.running.runtime import runtime, words
 from canter.capturing.views import View
 
-_pointer, _stride = Tensor.data_ptr, Tensor.stride
-_shape, _requires_grad = operator.attrgetter("shape"), operator.attrgetter("requires_grad")
+_pointer = Tensor.data_ptr
 
 
 class Plan:
@@ -83,23 +82,17 @@ class Plan:
         ]
         self._shaped = [tensor for tensor in self._tensors if id(tensor) not in moments]
         self._written = [tensor for tensor in self._shaped if tape.buffer_of(tensor) in written]
-        self._layout = self._present_layout()
-
-    def _present_layout(self) -> list[Any]:
-        shaped = self._shaped
-        return [
-            *map(_pointer, self._tensors),
-            *map(_shape, shaped),
-            *map(_stride, shaped),
-            *map(_requires_grad, shaped),
-        ]
+        self._pointers = list(map(_pointer, self._tensors))
+        # torch.compile's own test of shapes, strides, dtypes and `requires_grad`.
+        self._have_their_forms = TensorGuards(*self._shaped, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
     def suits(self, leaves: Leaves) -> bool:
         """Whether the function would take the same branches as when it was recorded."""
         return meets(self._conditions, leaves) and self._gradients.stand_as_recorded()
 
     def is_current(self) -> bool:
-        return self.guard.holds() and self._present_layout() == self._layout
+        is_in_place = list(map(_pointer, self._tensors)) == self._pointers
+        return self.guard.holds() and is_in_place and self._have_their_forms(*self._shaped)
 
     def agrees_with(self, other: "Plan") -> bool:
         """Whether both do the same, to the same weights and with equal constants."""
