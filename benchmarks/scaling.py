@@ -14,7 +14,7 @@ import psutil
 
 from benchmarks.isolated import require_isolation
 from canter.core.ranks import joined_ranks
-from canter.runs.envs.sources import env_source
+from canter.sources.envs.source import env_source
 from canter.runs.launch import _built, plan_run
 
 

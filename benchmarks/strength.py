@@ -7,7 +7,7 @@ import pyspiel
 import torch
 
 import canter
-from canter.algorithms.self_play.networks import BoardPolicy
+from canter.training.networks.board import BoardPolicy
 from canter.search import replay
 from canter.search.game import random_openings
 from canter.search.matches import play_out

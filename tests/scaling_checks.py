@@ -17,13 +17,13 @@ import torch
 
 import canter
 from benchmarks.isolated import require_isolation
-from canter.algorithms.registry import algorithm_class
+from canter.runs.catalogue import algorithm_class
 from canter.collectors import RayCollector
 from canter.core.errors import UsageError
 from canter.core.ranks import ALONE, joined_ranks
 from canter.envs import GymEnv
 from canter.modules import MLP
-from canter.runs.envs.sources import env_source
+from canter.sources.envs.source import env_source
 from canter.runs.folder import RunFolder
 from canter.runs.scaling import made_algorithm, own_settings
 

@@ -31,8 +31,8 @@ def members(kind):
 
 
 def surface():
-    from canter.algorithms.common.options import flag, options_of
-    from canter.algorithms.registry import ALGORITHMS, algorithm_class
+    from canter.core.options import flag, options_of
+    from canter.runs.catalogue import ALGORITHMS, algorithm_class
 
     for package in map(importlib.import_module, PACKAGES):
         for name in sorted(package.__all__):

@@ -8,7 +8,7 @@ import torch
 from benchmarks.harness import Group, Workload
 from canter.core.scan import backward_scan
 from canter.data.samplers.tree import SumTree
-from canter.fused.activations import TANH, activate
+from canter.modules.kernels.activations import TANH, activate
 from canter.fused.adam import FusedAdam
 
 

@@ -13,7 +13,7 @@ import gymnasium
 import canter
 from benchmarks.learning.rows import DATASET, DATASET_ENV, Row
 from canter.runs.config import presets
-from canter.runs.envs.evaluation import LONGEST_EPISODE
+from canter.sources.envs.evaluation import LONGEST_EPISODE
 
 FOLDER = Path("runs/learning")
 EPISODES = 100

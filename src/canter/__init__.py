@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from canter.core.errors import UsageError
     from canter.core.pool import WorkerError
-    from canter.runs.agent import Agent, evaluate, load
+    from canter.runs.agents.base import Agent
     from canter.runs.launch import resume, train
+    from canter.runs.loading import evaluate, load
     from canter.runs.reports.export import export
     from canter.runs.reports.plot import plot
 
@@ -19,7 +20,8 @@ _HOMES = {
     "WorkerError": "core.pool",
     "export": "runs.reports.export",
     "plot": "runs.reports.plot",
-    **dict.fromkeys(("Agent", "evaluate", "load"), "runs.agent"),
+    "Agent": "runs.agents.base",
+    **dict.fromkeys(("evaluate", "load"), "runs.loading"),
     **dict.fromkeys(("resume", "train"), "runs.launch"),
 }
 
@@ -28,6 +30,6 @@ def __getattr__(name: str) -> Any:
     # On first use, so that importing canter loads neither torch nor numba.
     if name in _HOMES:
         return getattr(importlib.import_module(f"canter.{_HOMES[name]}"), name)
-    if name in ("collectors", "data", "envs", "modules", "objectives", "search"):
+    if name in ("algorithms", "collectors", "data", "envs", "modules", "objectives", "search", "training"):
         return importlib.import_module(f"canter.{name}")
     raise AttributeError(f"module 'canter' has no attribute {name!r}")

@@ -6,10 +6,10 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
-from canter.algorithms.registry import algorithm_class
-from canter.runs.envs.sources import env_source
+from canter.runs.catalogue import algorithm_class
+from canter.sources.envs.source import env_source
 from canter.runs.planning import plan_run
-from canter.runs.streams import private_streams
+from canter.core.process_streams import private_streams
 
 
 class Delayed(gymnasium.Env):

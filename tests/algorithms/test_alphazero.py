@@ -7,8 +7,8 @@ import torch
 import canter
 from canter.algorithms.alphazero import AlphaZeroSettings
 from canter.algorithms.self_play.loss import fused_gradient, loss_terms
-from canter.algorithms.self_play.networks import Board, BoardPolicy, FusedBoardPolicy
-from canter.algorithms.self_play.table import value_targets
+from canter.training.networks.board import Board, BoardPolicy, FusedBoardPolicy
+from canter.training.experience.table import value_targets
 from canter.core.errors import UsageError
 from canter.runs.folder import RunFolder
 from canter.search import TicTacToe, replay

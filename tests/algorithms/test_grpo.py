@@ -6,7 +6,7 @@ import types
 import pytest
 import torch
 
-from canter.algorithms.common.language_model import LanguageModel
+from canter.training.networks.language_model import LanguageModel
 from canter.algorithms.grpo import GRPO, Groups, GRPOSettings
 from canter.core.errors import UsageError
 from tests.tiny_models import ARCHITECTURES, END, TEMPLATE, WORDS, save_model, unpadded_log_probs

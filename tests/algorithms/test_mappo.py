@@ -9,8 +9,8 @@ from gymnasium import spaces
 import canter
 from canter.algorithms.mappo import MAPPO
 from canter.core.errors import UsageError
-from canter.runs.families.petting_zoo_ids import registered_id
-from canter.runs.families.teams import open_source
+from canter.sources.petting_zoo_ids import registered_id
+from canter.sources.teams import open_source
 from tests.toy_teams import Counters, Cues
 
 BRIEF = {"num_envs": 2, "rollout_steps": 7, "epochs": 2, "hidden": [8], "eval_episodes": 3}

@@ -8,11 +8,11 @@ import torch
 from torch import nn
 
 import canter
-from canter.algorithms.common.replay import bytes_per_row
-from canter.algorithms.registry import algorithm_class
+from canter.training.replay import bytes_per_row
+from canter.runs.catalogue import algorithm_class
 from canter.core.errors import UsageError
 from canter.core.record import wrap
-from canter.runs.envs.sources import env_source
+from canter.sources.envs.source import env_source
 from canter.runs.folder import RunFolder
 from tests.algorithms.off_policy_tasks import Delayed, built, run_to
 from tests.toy_envs import GymCounter
@@ -255,8 +255,8 @@ def test_atari_keeps_each_frame_once():
 
 @pytest.mark.parametrize(("name", "env"), [("dqn", "Acrobot-v1"), ("sac", "Pendulum-v1")])
 def test_warm_up_actions_are_held(name, env):
-    from canter.algorithms.registry import algorithm_class
-    from canter.runs.envs.sources import env_source
+    from canter.runs.catalogue import algorithm_class
+    from canter.sources.envs.source import env_source
     from canter.runs.planning import plan_run
 
     source = env_source(env, {})

@@ -6,10 +6,10 @@ import pytest
 import torch
 
 import canter
-from canter.algorithms.common.episodes import EpisodeLog, RewardScaler
-from canter.algorithms.registry import algorithm_class
+from canter.training.experience.episodes import EpisodeLog, RewardScaler
+from canter.runs.catalogue import algorithm_class
 from canter.envs import GymEnv, StepCounter
-from canter.runs.envs.sources import env_source
+from canter.sources.envs.source import env_source
 from canter.runs.planning import plan_run
 from tests.toy_envs import GymCounter
 from tests.toy_tasks import ArrayMatch, Forbidden, Match, Recall, make_torso, play

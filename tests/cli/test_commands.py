@@ -157,8 +157,8 @@ def test_a_fault_of_canters_keeps_its_traceback(canter, monkeypatch):
     "flags", ["gym:CartPole-v1 --num-envs 2e5", "CartPole-v1 --num-envs 64 --workers 64"]
 )
 def test_more_envs_than_fit_in_memory_are_refused_before_any_is_made(canter, monkeypatch, flags):
-    monkeypatch.setattr("canter.runs.machine.memory_limit", lambda: 10**9)
-    monkeypatch.setattr("canter.runs.envs.sources.EnvSource.make_task", None)
+    monkeypatch.setattr("canter.sources.machine.memory_limit", lambda: 10**9)
+    monkeypatch.setattr("canter.sources.envs.source.EnvSource.make_task", None)
     status, _, errors = canter(f"train a2c {flags} --rollout-steps 1")
     assert status == 2
     assert "Lower --num-envs or --workers" in errors

@@ -7,7 +7,7 @@ from torch import nn
 from torch.distributions import Normal
 
 from canter.core.errors import UsageError
-from canter.fused.acting import CategoricalActing, GaussianActing, choose
+from canter.modules.kernels.draws import CategoricalActing, GaussianActing, choose
 from canter.fused.adam import FusedAdam
 from canter.modules.mlp import MLP
 

@@ -10,7 +10,7 @@ from torch import nn
 
 from canter.core.errors import UsageError
 from canter.fused.adam import FusedAdam
-from canter.fused.mlp import FusedMLP, why_not_fusable
+from canter.modules.kernels.mlp import FusedMLP, why_not_fusable
 from canter.modules.mlp import MLP
 
 LAYERS = st.tuples(

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from canter.core.errors import UsageError
-from canter.fused.acting import epsilon_greedy
+from canter.modules.kernels.draws import epsilon_greedy
 from canter.fused.temporal import TemporalDifference
 from tests.algorithms.off_policy_tasks import Delayed, built
 

@@ -19,7 +19,7 @@ from torch import distributions, nn
 from canter.core.errors import UsageError
 from canter.core.record import flatten
 from canter.core.specs import Bounded, OneHot
-from canter.fused.policy import fuse_policy
+from canter.modules.kernels.policy import fuse_policy
 from canter.modules import (
     MLP,
     Actor,

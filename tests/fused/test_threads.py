@@ -5,7 +5,7 @@ import threadpoolctl
 import torch
 
 from canter.core.errors import UsageError
-from canter.fused.threads import limited_threads, thread_count
+from canter.core.threads import limited_threads, thread_count
 
 
 def pool_sizes():

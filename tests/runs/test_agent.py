@@ -11,7 +11,7 @@ from gymnasium.vector.utils import batch_space, iterate
 import canter
 from canter.core.errors import UsageError
 from canter.envs import GymEnv
-from canter.runs.envs.atari_frames import AtariFrames
+from canter.sources.envs.atari_frames import AtariFrames
 from tests.toy_envs import GymCounter
 from tests.toy_tasks import Forbidden, Match, Recall, play
 
@@ -113,7 +113,7 @@ def test_evaluation_does_not_favour_short_episodes(train):
 
 
 def test_an_endless_episode_is_cut_off(train, monkeypatch):
-    monkeypatch.setattr("canter.runs.envs.evaluation.LONGEST_EPISODE", 30)
+    monkeypatch.setattr("canter.sources.envs.evaluation.LONGEST_EPISODE", 30)
     with pytest.warns(UserWarning, match="cut off after 30"):
         assert train("ppo", functools.partial(GymCounter, 10**9), **TINY).summary["return"] == 30
 

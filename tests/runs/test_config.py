@@ -3,10 +3,10 @@ import codecs
 import pytest
 from gymnasium import registry
 
-from canter.algorithms.registry import ALGORITHMS
+from canter.runs.catalogue import ALGORITHMS
 from canter.core.errors import UsageError
 from canter.runs.config import RunConfig, presets, read_config_file
-from canter.runs.envs.sources import env_source
+from canter.sources.envs.source import env_source
 from canter.runs.planning import plan_run
 
 TEXT = 'frames = 1e6\nnum-envs = 8\nhidden = [32, 16]\nlr_schedule = "constant"\n\n[env-args]\ng = 9.5\n'

@@ -12,7 +12,7 @@ from canter.algorithms.iql import IQLSettings
 from canter.cli import main
 from canter.core.errors import UsageError
 from canter.runs.envs import evaluation
-from canter.runs.envs.sources import env_source
+from canter.sources.envs.source import env_source
 from tests.toy_datasets import minari, random_steps, write  # noqa: F401
 from tests.toy_tasks import Match
 

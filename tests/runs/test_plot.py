@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from canter.algorithms.registry import algorithm_class
+from canter.runs.catalogue import algorithm_class
 from canter.cli import main
 from canter.core.errors import UsageError
 from canter.runs.config import RunConfig

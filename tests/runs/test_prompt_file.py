@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from canter.core.errors import UsageError
-from canter.runs.families.prompt_file import Line, Reward, read_prompts
+from canter.sources.prompt_file import Line, Reward, read_prompts
 
 LINE = Line("line 7 of p.jsonl", "2 + 3?", {"answer": [5], "id": 1})
 

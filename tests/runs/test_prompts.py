@@ -12,7 +12,7 @@ import torch
 import canter
 from canter.cli import main
 from canter.core.errors import UsageError
-from canter.runs.families.prompts import open_source
+from canter.sources.prompts import open_source
 from canter.runs.folder import RunFolder
 from examples import last_word
 from tests.tiny_models import TEMPLATE, first_word, save_model

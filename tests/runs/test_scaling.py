@@ -13,13 +13,13 @@ from hypothesis import strategies as st
 
 import canter
 from canter.algorithms.common.on_policy import vtrace
-from canter.algorithms.registry import algorithm_class
+from canter.runs.catalogue import algorithm_class
 from canter.collectors.actors import ActorReplacedWarning
 from canter.core.errors import UsageError
 from canter.core.moments import RunningMoments
 from canter.core.ranks import ALONE, Ranks
 from canter.objectives.value.functional import vtrace_advantage_estimate
-from canter.runs.envs.sources import env_source
+from canter.sources.envs.source import env_source
 from canter.runs.folder import RunFolder
 from canter.runs.scaling import made_algorithm, own_settings
 from examples import ray_collector

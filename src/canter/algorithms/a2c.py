@@ -3,14 +3,27 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from canter.algorithms.common.on_policy import OnPolicy, OnPolicySettings
-from canter.algorithms.common.options import setting
-from canter.core.record import Record
 from canter.objectives import A2CLoss
+from canter.training import (
+    Actor,
+    Advantages,
+    Algorithm,
+    CategoricalHead,
+    Critic,
+    Envs,
+    GaussianHead,
+    Learner,
+    Loss,
+    OnPolicySettings,
+    minibatches,
+    setting,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
 class A2CSettings(OnPolicySettings):
+    """The settings of `A2C`."""
+
     frames: int = 500_000
     lr: float = 1e-3
     lr_schedule: Literal["constant", "linear"] = "linear"
@@ -23,17 +36,30 @@ class A2CSettings(OnPolicySettings):
     entropy_coeff: float = setting(0.001, "weight of the entropy bonus", at_least=0)
 
 
-class A2C(OnPolicy):
+class A2C(Algorithm):
+    """Makes one update on each short rollout."""
+
     Settings = A2CSettings
-    settings: A2CSettings
 
-    def make_loss(self, policy: Any, critic: Any) -> A2CLoss:
-        return A2CLoss(policy, critic, loss_critic_type="l2", **self.fused_options())
+    def __init__(self, settings: A2CSettings, experience: Envs) -> None:
+        super().__init__(settings, experience)
+        self.actor = self.make_actor(settings, experience.interface)
+        self.critic = Critic(settings, self.actor, orthogonal=True)
+        self.loss = Loss(self.make_loss(), settings.device)
+        self.learner = Learner(self, self.loss)
+        self.advantages = Advantages(self.critic, settings.gamma, settings.gae_lambda)
+        experience.follow(self.actor, settings.rollout_steps)
 
-    def fused_options(self) -> dict[str, Any]:
-        return {"entropy_coeff": self.settings.entropy_coeff, "critic_coeff": self.settings.critic_coeff}
+    @classmethod
+    def make_actor(cls, settings: Any, interface: Any) -> Actor:
+        head = CategoricalHead() if interface.discrete else GaussianHead(settings.initial_log_std)
+        return Actor(settings, interface, head, orthogonal=True)
 
-    def update(self, batch: Record) -> dict[str, float]:
-        return self.learn_once(
-            batch, self.settings.gae_lambda, ("loss_objective", "loss_critic", "entropy", "grad_norm")
-        )
+    def make_loss(self) -> Any:
+        weights = {"entropy_coeff": self.settings.entropy_coeff, "critic_coeff": self.settings.critic_coeff}
+        return A2CLoss(self.actor.module(), self.critic.module(), loss_critic_type="l2", **weights)
+
+    def advance(self) -> dict[str, float]:
+        (batch,) = minibatches(self.experience, self.advantages(self.experience.collect()))
+        self.learner.step(batch)
+        return self.learner.figures() | {"explained_variance": self.advantages.explained_variance}

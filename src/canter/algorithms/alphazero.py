@@ -1,33 +1,34 @@
 """AlphaZero (Silver et al., 2018): a network learns to say at once what a search with it finds."""
 
-import functools
 import math
-import time
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any, Literal
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Literal, Self
 
-import numpy as np
 import torch
+from torch import Tensor
 
-from canter.algorithms.common.algorithm import Algorithm
-from canter.algorithms.common.learner import compiled_if_asked, make_optimizer, minimize
-from canter.algorithms.common.options import setting
-from canter.algorithms.common.settings import RunSettings
-from canter.algorithms.self_play.loss import fused_gradient, loss_terms
-from canter.algorithms.self_play.networks import Board, BoardPolicy, FusedBoardPolicy
-from canter.algorithms.self_play.task import SelfPlay
-from canter.core.errors import UsageError
-from canter.core.record import Record, to_tensor
-from canter.core.seeding import derive_seed
-from canter.data import LazyTensorStorage, RandomSampler, RoundRobinWriter
-from canter.data.flat_buffer import FlatBuffer
+from canter import UsageError
+from canter.training import (
+    Algorithm,
+    BoardPolicy,
+    Learner,
+    Loss,
+    RunSettings,
+    SelfPlay,
+    setting,
+)
 
 _WARMUP_UPDATES = 100  # Adam's first steps are all as long as the rate, whatever the gradient.
+_ILLEGAL = -1e9  # A logit. With -inf, 0 · log 0 would be NaN.
+_RULE_OF = dict.fromkeys(("considered_moves", "q_scale"), "gumbel")
+_RULE_OF |= dict.fromkeys(("c_puct", "root_noise", "temperature"), "puct")
 
 
 @dataclass(frozen=True, kw_only=True)
 class AlphaZeroSettings(RunSettings):
+    """The settings of `AlphaZero`."""
+
     frames: int | None = setting(None, "positions to search, in place of --minutes", at_least=1)  # type: ignore[assignment]
     minutes: float | None = setting(5.0, "how long to train, by the clock", above=0)
     lr: float = 3e-3
@@ -73,109 +74,64 @@ class AlphaZeroSettings(RunSettings):
     value_coef: float = setting(1.0, "weight of the value's loss", at_least=0)
     weight_decay: float = setting(0.01, "as in AdamW", at_least=0)
 
+    def reconciled(self, given: Mapping[str, Any]) -> Self:
+        for name, rule in _RULE_OF.items():
+            if rule != self.rule and getattr(self, name) != getattr(type(self), name):
+                raise UsageError(
+                    f"--{name.replace('_', '-')} is for --rule {rule}, and this run uses {self.rule}."
+                )
+        if self.frames and given.get("minutes"):
+            raise UsageError(
+                "Give --minutes or --frames, not both. One from a config file is unset by `none`."
+            )
+        if not (self.frames or self.minutes):
+            raise UsageError("Say how long to train, with --minutes or --frames.")
+        return replace(self, minutes=None) if self.frames else self
+
 
 class AlphaZero(Algorithm):
     """In each round the workers play with the weights so far, while this process learns from earlier rounds."""
 
-    Settings = AlphaZeroSettings
-    evaluations = 10
+    Settings, Experience = AlphaZeroSettings, SelfPlay
 
-    def __init__(self, settings: Any, task: SelfPlay, network: Any) -> None:
-        super().__init__(settings, task, network)
-        self._policy = self.networks["policy"] = BoardPolicy(task.interface, settings).to(settings.device)
-        self._optimizer = self.parts["optimizer"] = make_optimizer(
-            self._policy.parameters(), settings.lr, settings
-        )
-        self._buffer = FlatBuffer(
-            LazyTensorStorage(settings.buffer_size),
-            RandomSampler(),
-            RoundRobinWriter(),
-            derive_seed(settings.seed, "replay"),
-            None,
-        )
-        self._symmetries = task.game.symmetries()
-        if settings.backend == "fused":
-            self._fused = FusedBoardPolicy(self._policy)
-        else:
-            loss: Any = functools.partial(loss_terms, self._policy, value_coef=settings.value_coef)
-            self._minimize = compiled_if_asked(functools.partial(minimize, loss, self._optimizer), settings)
-        self._seconds, self._tick = 0.0, time.monotonic()
+    def __init__(self, settings: AlphaZeroSettings, experience: SelfPlay) -> None:
+        super().__init__(settings, experience)
+        self.actor = self.make_actor(settings, experience.interface).to(settings.device)
+        self.loss = Loss(self.make_loss(), settings.device)
+        self.learner = Learner(self, self.loss, weight_decay=settings.weight_decay, warmup=_WARMUP_UPDATES)
+        experience.follow(self.actor)
 
     @classmethod
-    def make_policy(cls, settings: Any, interface: dict[str, Any], network: Any) -> BoardPolicy:
-        return BoardPolicy(Board(tuple(interface["observation_shape"]), interface["num_actions"]), settings)
+    def make_actor(cls, settings: Any, interface: Any) -> BoardPolicy:
+        return BoardPolicy(settings, interface)
 
-    @classmethod
-    def lengthened(cls, settings: Any, **lengths: Any) -> dict[str, Any]:
-        if len(lengths) > 1:
-            raise UsageError("Give --minutes or --frames, not both.")
-        return {"frames": None, "minutes": None} | super().lengthened(settings, **lengths)
+    def make_loss(self) -> Any:
+        actor, value_coef = self.actor, self.settings.value_coef
 
-    def policy(self) -> BoardPolicy:
-        return self._policy
-
-    @property
-    def total_frames(self) -> int:
-        """In a run by the clock, an estimate that comes true when the time is up."""
-        if self.settings.frames:
-            return self.settings.frames
-        return (
-            math.ceil(self.frames * max(60 * self.settings.minutes / self._seconds, 1)) if self.frames else 1
-        )
-
-    def next_batch(self) -> Iterator[Record]:
-        """Sets the next round going, and gives the minibatches to learn from meanwhile."""
-        self.task.start(self._policy)
-        return self._minibatches()
-
-    def update(self, batch: Iterator[Record]) -> Mapping[str, float]:
-        lr = self.schedule(self.settings.lr, self.settings.lr_schedule, self.frames)
-        steps = [self._learn(minibatch, lr) for minibatch in batch]
-        for positions in self.task.finish():
-            self._buffer.extend_flat(positions)
-        steps = steps or [self._learn(minibatch, lr) for minibatch in self._minibatches()]  # The first round.
-        self._seconds, self._tick = self._seconds + time.monotonic() - self._tick, time.monotonic()
-        return {name: float(sum(step[name] for step in steps)) / len(steps) for name in steps[0]} | {"lr": lr}
-
-    def _minibatches(self) -> Iterator[Record]:
-        settings = self.settings
-        count = math.ceil(settings.reuse * settings.num_envs * settings.rollout_steps / settings.batch_size)
-        return (self._sample() for _ in range(count if len(self._buffer) else 0))
-
-    def _sample(self) -> Record:
-        """A minibatch, shared evenly between the game's symmetries and the positions as they were played."""
-        rows = self.settings.batch_size
-        batch = self._buffer.sample_flat(rows)
-        flat = batch["observation"].reshape(rows, -1)
-        bounds = np.linspace(0, rows, len(self._symmetries) + 2).astype(int)
-        for (cells, moves), start, end in zip(self._symmetries, bounds[1:], bounds[2:], strict=False):
-            for array, order in ((flat, cells), (batch["legal"], moves), (batch["policy"], moves)):
-                array[start:end] = array[start:end].take(order, 1)
-        return batch
-
-    def _learn(self, batch: Record, lr: float) -> Mapping[str, Any]:
-        settings, optimizer = self.settings, self._optimizer
-        self.updates += 1
-        optimizer.lr = lr * min(self.updates / _WARMUP_UPDATES, 1)
-        figures: Mapping[str, Any]
-        if settings.backend == "fused":
-            figures = fused_gradient(self._fused, batch, settings.value_coef) | {
-                "grad_norm": optimizer.step()
+        def loss(batch: Any) -> dict[str, Tensor]:
+            """The cross-entropy to the search's policy over the legal moves, and the value's squared error."""
+            logits, value = actor(batch["observation"])
+            log_probs = torch.where(batch["legal"], logits, _ILLEGAL).log_softmax(-1)
+            return {
+                "loss_policy": -(batch["policy"] * log_probs).sum(-1).mean(),
+                "loss_value": value_coef * (value - batch["value_target"]).square().mean(),
             }
-        else:
-            figures = self._minimize(
-                {key: to_tensor(array).to(settings.device) for key, array in batch.items()}
-            )
-        with torch.no_grad():
-            torch._foreach_mul_(optimizer.parameters, 1 - optimizer.lr * settings.weight_decay)
-        return figures
 
-    def state_dict(self) -> dict[str, Any]:
-        with self._buffer.snapshot() as buffer:  # Views, since a copy might not fit in memory.
-            return super().state_dict() | {"buffer": buffer, "seconds": self._seconds}
+        return loss
 
-    def load_state_dict(self, state: dict[str, Any]) -> bool:
-        self._buffer.load_state_dict(state["buffer"])
-        restored = super().load_state_dict(state)
-        self._seconds, self._tick = state["seconds"], time.monotonic()
-        return restored
+    def advance(self) -> dict[str, float]:
+        games, is_first = self.experience, not self.experience.frames
+        games.start()
+        if not is_first:
+            self._learn()
+        games.finish()
+        if is_first:
+            self._learn()
+        return self.learner.figures()
+
+    def _learn(self) -> None:
+        settings = self.settings
+        for _ in range(
+            math.ceil(settings.reuse * settings.num_envs * settings.rollout_steps / settings.batch_size)
+        ):
+            self.learner.step(self.experience.sample(settings.batch_size))

@@ -1,23 +1,30 @@
 """Conservative Q-learning (Kumar et al., 2020): on SAC for continuous actions, on DQN for discrete ones."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal
+from typing import Any, Literal
 
-from tensordict.nn import TensorDictSequential
-from torch import nn
+from torch import Tensor
 
-from canter.algorithms.common.actor_critic import SoftActorCritic, SoftSettings
-from canter.algorithms.common.actors import ActorNetwork
-from canter.algorithms.common.interface import Interface
-from canter.algorithms.common.off_policy_actors import QActor
-from canter.algorithms.common.offline import Offline, OfflineSettings
-from canter.algorithms.common.options import setting
-from canter.core.record import Record
-from canter.objectives import CQLLoss, DiscreteCQLLoss
+from canter.objectives import CQLLoss, DiscreteCQLLoss, SoftUpdate
+from canter.training import (
+    Actor,
+    Algorithm,
+    Critics,
+    Dataset,
+    Learner,
+    Loss,
+    OfflineSettings,
+    QValueHead,
+    SoftSettings,
+    SquashedHead,
+    setting,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
 class CQLSettings(OfflineSettings, SoftSettings):
+    """The settings of `CQL`."""
+
     lr_schedule: Literal["constant", "linear"] = "linear"
     min_q_weight: float = setting(
         1.0, "weight of the penalty on the values of actions that the data lacks", at_least=0
@@ -34,75 +41,63 @@ class CQLSettings(OfflineSettings, SoftSettings):
     )
     deterministic_backup: bool = setting(True, "leave the entropy bonus out of the critics' targets")
 
-    # What the actor of discrete actions reads.
-    dueling: ClassVar[bool] = False
-    final_epsilon: ClassVar[float] = 0.01
+    @classmethod
+    def defaults_for(cls, interface: Any) -> dict[str, Any]:
+        defaults = super().defaults_for(interface)
+        return (
+            defaults | {"num_random": 2} if "hidden" in defaults else defaults
+        )  # A small task needs fewer of both.
 
 
-class CQL(Offline, SoftActorCritic):
-    Settings = CQLSettings
-    settings: CQLSettings
-    _clones = False
+class CQL(Algorithm):
+    """Pushes down the values of actions that the data lacks. For discrete actions, the actor is the critic."""
+
+    Settings, Experience, actions = CQLSettings, Dataset, ("discrete", "continuous")
+
+    def __init__(self, settings: CQLSettings, experience: Dataset) -> None:
+        super().__init__(settings, experience)
+        self.actor, discrete = self.make_actor(settings, experience.interface), experience.interface.discrete
+        self.critics: Any = None if discrete else Critics(settings, self.actor, settings.num_critics)
+        self.loss = Loss(self.make_loss(), settings.device)
+        base, groups = self.loss.base, {}
+        if not discrete:
+            groups["actor"] = self.actor.head_parameters(), settings.actor_lr
+            groups["alpha"] = [base.log_alpha], settings.alpha_lr
+            groups["alpha_prime"] = [base.log_alpha_prime] if base.with_lagrange else [], None
+        self.learner = Learner(self, self._terms, groups=groups, targets=SoftUpdate(base, tau=settings.tau))
 
     @classmethod
-    def make_actor(cls, settings: CQLSettings, interface: Interface, network: Any) -> ActorNetwork:
-        if interface.actions.discrete:
-            return QActor(interface, settings, network)
-        return super().make_actor(settings, interface, network)
-
-    @classmethod
-    def small_task_defaults(cls) -> dict[str, Any]:
-        return super().small_task_defaults() | {"num_random": 2}
-
-    @property
-    def _discrete(self) -> bool:
-        return self.task.interface.actions.discrete
+    def make_actor(cls, settings: Any, interface: Any) -> Actor:
+        return Actor(settings, interface, QValueHead(epsilon=0.01) if interface.discrete else SquashedHead())
 
     def make_loss(self) -> Any:
-        if not self._discrete:
-            return super().make_loss()
-        return DiscreteCQLLoss(
-            TensorDictSequential(*self.actor.trunk(), self.actor.head_module()),
-            loss_function=self.settings.loss_function,
-            double_dqn=True,
-            action_space="categorical",
-        )
-
-    def make_actor_critic_loss(self, policy: Any, critics: list[Any]) -> CQLLoss:
         settings = self.settings
+        if self.experience.interface.discrete:
+            options = {
+                "loss_function": settings.loss_function,
+                "double_dqn": True,
+                "action_space": "categorical",
+            }
+            return DiscreteCQLLoss(self.actor.module(), **options).make_value_estimator(gamma=settings.gamma)
         return CQLLoss(
-            policy,
-            critics,
+            self.actor.module(trains_torso=False),
+            self.critics.module(),
             temperature=settings.temperature,
             min_q_weight=settings.min_q_weight,
             num_random=settings.num_random,
             deterministic_backup=settings.deterministic_backup,
             with_lagrange=settings.lagrange_thresh is not None,
             lagrange_thresh=settings.lagrange_thresh or 0.0,
-            **self.soft_options(),
-        )
+            **settings.loss_options(),
+        ).make_value_estimator(gamma=settings.gamma)
 
-    def make_optimizers(self) -> None:
-        if self._discrete:
-            return self.add_optimizer("critic", self.actor.parameters(), self.settings.lr)
-        super().make_optimizers()
-        if self.loss.with_lagrange:
-            self.networks["log_alpha_prime"] = nn.ParameterList([self.loss.log_alpha_prime])
-            self.add_optimizer("alpha_prime", [self.loss.log_alpha_prime], self.settings.lr)
+    def advance(self) -> dict[str, float]:
+        self.learner.step(self.experience.sample(), self.updates < self.settings.cloning_updates)
+        return self.learner.figures()
 
-    def start_from(self, state: dict[str, Any]) -> None:
-        if self._discrete:  # There is no α to fix.
-            return Offline.start_from(self, state)
-        super().start_from(state)
-
-    def update(self, batch: Record) -> dict[str, float]:
-        # A flag, since a compiled update that read the count would be compiled again at each.
-        self._clones = self.updates < self.settings.cloning_updates
-        return super().update(batch)
-
-    def terms(self, batch: Any, trains_actor: bool) -> dict[str, Any]:
-        terms = super().terms(batch, trains_actor)
-        if self._discrete:
+    def _terms(self, batch: Any, clones: bool) -> dict[str, Tensor]:
+        terms = self.loss(batch)
+        if self.critics is None:
             return terms | {"loss_cql": self.settings.min_q_weight * terms["loss_cql"]}
         cloning = terms.pop("loss_actor_bc")
-        return terms | {"loss_actor": cloning} if self._clones else terms
+        return terms | {"loss_actor": cloning} if clones else terms

@@ -3,21 +3,28 @@
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
+from torch import Tensor
 
-from canter.algorithms.common.actor_critic import ActorCritic, ActorCriticSettings
-from canter.algorithms.common.interface import Interface
-from canter.algorithms.common.off_policy import OffPolicy, OffPolicySettings
-from canter.algorithms.common.off_policy_actors import TanhActor
-from canter.algorithms.common.options import setting
-from canter.algorithms.common.replay_learner import Gradients
-from canter.algorithms.common.task import Task
-from canter.fused.squashing import TanhPolicy
-from canter.objectives import DDPGLoss
+from canter.objectives import DDPGLoss, SoftUpdate
+from canter.training import (
+    Actor,
+    Algorithm,
+    Critics,
+    Envs,
+    Learner,
+    Loss,
+    OffPolicySettings,
+    Replay,
+    TanhHead,
+    setting,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
-class DDPGSettings(OffPolicySettings, ActorCriticSettings):
+class DDPGSettings(OffPolicySettings):
+    """The settings of `DDPG`."""
+
+    actor_lr: float | None = setting(None, "the actor's learning rate; by default --lr", above=0)
     exploration_noise: float = setting(
         0.1, "deviation of the noise on actions, whose range is ±1", at_least=0
     )
@@ -26,39 +33,38 @@ class DDPGSettings(OffPolicySettings, ActorCriticSettings):
     )
 
 
-class DDPG(OffPolicy, ActorCritic):
-    Settings = DDPGSettings
+class DDPG(Algorithm):
+    """The actor climbs one critic. Only the critic trains a torso (Yarats et al., 2021)."""
 
-    def __init__(self, settings: DDPGSettings, task: Task, network: Any) -> None:
-        super().__init__(settings, task, network)
-        self._noise = np.zeros((task.rows, task.interface.actions.size), np.float32)
+    Settings, actions = DDPGSettings, ("continuous",)
+
+    def __init__(self, settings: DDPGSettings, experience: Envs) -> None:
+        super().__init__(settings, experience)
+        self.actor = self.make_actor(settings, experience.interface)
+        self.critics = Critics(settings, self.actor, 1)
+        self.loss = Loss(self.make_loss(), settings.device)
+        groups = {"actor": (self.actor.head_parameters(), settings.actor_lr)}
+        targets = SoftUpdate(self.loss.base, tau=settings.tau)
+        self.learner = Learner(self, self._terms, groups=groups, targets=targets)
+        self.replay = Replay(experience, self.actor)
 
     @classmethod
-    def make_actor(cls, settings: DDPGSettings, interface: Interface, network: Any) -> TanhActor:
-        return TanhActor(interface, settings, network)
+    def make_actor(cls, settings: Any, interface: Any) -> Actor:
+        return Actor(settings, interface, TanhHead(settings.exploration_noise, settings.noise_theta))
 
-    @property
-    def num_critics(self) -> int:
-        return 1
+    def make_loss(self) -> Any:
+        networks = self.actor.module(trains_torso=False), self.critics.only()
+        loss = DDPGLoss(*networks, loss_function=self.settings.loss_function, delay_actor=True)
+        return loss.make_value_estimator(gamma=self.settings.gamma)
 
-    def make_actor_critic_loss(self, policy: Any, critics: list[Any]) -> Any:
-        return DDPGLoss(policy, critics[0], loss_function=self.settings.loss_function, delay_actor=True)
+    def advance(self) -> dict[str, float]:
+        self.replay.collect()
+        for batch in self.replay.due():
+            self.replay.prioritize(self.learner.step(batch))
+        return self.learner.figures() | self.replay.figures()
 
-    def terms(self, batch: Any, trains_actor: bool) -> dict[str, Any]:
-        terms = self.loss(batch)
-        return {"loss_actor": terms["loss_actor"], "loss_qvalue": terms["loss_value"]}
-
-    def fused_gradients(self) -> Gradients:
-        return self.fuse(TanhPolicy(self.actor.head, self.target_of(self.actor.head)), judges="first")
-
-    def explore(self, output: np.ndarray, mask: np.ndarray | None) -> np.ndarray:
-        fresh = self.settings.exploration_noise * self.rng.standard_normal(output.shape, np.float32)
-        self._noise = (1 - self.settings.noise_theta) * self._noise + fresh
-        return (np.tanh(output) + self._noise).clip(-1, 1)
-
-    def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"noise": self._noise}
-
-    def load_state_dict(self, state: dict[str, Any]) -> bool:
-        self._noise = np.array(state["noise"])
-        return super().load_state_dict(state)
+    def _terms(self, batch: Any) -> dict[str, Tensor]:
+        """The critic's term is logged under the name that it has in TD3 and SAC."""
+        return {
+            "loss_qvalue" if name == "loss_value" else name: term for name, term in self.loss(batch).items()
+        }

@@ -1,27 +1,26 @@
 """Deep Q-learning (Mnih et al., 2015), with double and dueling forms, priorities and n-step returns."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-import numpy as np
-from tensordict.nn import TensorDictSequential
-
-from canter.algorithms.common.interface import Interface
-from canter.algorithms.common.off_policy import OffPolicy, OffPolicySettings
-from canter.algorithms.common.off_policy_actors import QActor
-from canter.algorithms.common.options import setting
-from canter.algorithms.common.replay_learner import Gradients
-from canter.core.record import Record
-from canter.fused.acting import epsilon_greedy
-from canter.fused.q_learning import FusedQLearning
-from canter.objectives import DQNLoss
-
-_SHARE_THAT_EXPLORES = 0.2
+from canter.objectives import DQNLoss, SoftUpdate
+from canter.training import (
+    Actor,
+    Algorithm,
+    Envs,
+    Learner,
+    Loss,
+    OffPolicySettings,
+    QValueHead,
+    Replay,
+    setting,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
 class DQNSettings(OffPolicySettings):
+    """The settings of `DQN`."""
+
     lr_schedule: Literal["constant", "linear"] = "linear"
     max_grad_norm: float | None = 10.0
     updates_per_frame: float = 0.25
@@ -38,19 +37,10 @@ class DQNSettings(OffPolicySettings):
         None, "frames from the first chance to the last; by default a fifth of the run", at_least=1
     )
 
-
-class DQN(OffPolicy):
-    Settings = DQNSettings
-    settings: DQNSettings
-
     @classmethod
-    def make_actor(cls, settings: DQNSettings, interface: Interface, network: Any) -> QActor:
-        return QActor(interface, settings, network)
-
-    @classmethod
-    def defaults_for(cls, interface: Interface, given: Mapping[str, Any]) -> dict[str, Any]:
-        defaults = super().defaults_for(interface, given)
-        if interface.features.image_scales:
+    def defaults_for(cls, interface: Any) -> dict[str, Any]:
+        defaults = super().defaults_for(interface)
+        if interface.has_images:
             defaults["hidden"] = ()
         if interface.atari:
             defaults |= {
@@ -61,40 +51,37 @@ class DQN(OffPolicy):
             }
         return defaults
 
-    def make_loss(self) -> DQNLoss:
-        return DQNLoss(
-            TensorDictSequential(*self.actor.trunk(), self.actor.head_module()),
-            loss_function=self.settings.loss_function,
-            double_dqn=self.settings.double,
-            action_space="categorical",
-        )
 
-    def make_optimizers(self) -> None:
-        self.add_optimizer("critic", self.actor.parameters(), self.settings.lr)
+class DQN(Algorithm):
+    """Learns each action's value from replayed steps, and explores by a falling chance of a random action."""
 
-    def fused_gradients(self) -> Gradients:
-        head, settings = self.actor.head, self.settings
-        return FusedQLearning(
-            head,
-            self.target_of(head),
-            settings.gamma,
-            settings.loss_function,
-            double=settings.double,
-            dueling=settings.dueling,
-        )
+    Settings, actions = DQNSettings, ("discrete",)
 
-    def epsilon(self) -> float:
+    def __init__(self, settings: DQNSettings, experience: Envs) -> None:
+        super().__init__(settings, experience)
+        self.actor = self.make_actor(settings, experience.interface)
+        self.loss = Loss(self.make_loss(), settings.device)
+        self.learner = Learner(self, self.loss, targets=SoftUpdate(self.loss.base, tau=settings.tau))
+        self.replay = Replay(experience, self.actor)
+
+    @classmethod
+    def make_actor(cls, settings: Any, interface: Any) -> Actor:
+        return Actor(settings, interface, QValueHead(settings.final_epsilon, settings.dueling))
+
+    def make_loss(self) -> Any:
         settings = self.settings
-        share = min(self.frames / (settings.epsilon_frames or _SHARE_THAT_EXPLORES * self.total_frames), 1.0)
+        options = {"loss_function": settings.loss_function, "double_dqn": settings.double}
+        return DQNLoss(self.actor.module(), action_space="categorical", **options).make_value_estimator(
+            gamma=settings.gamma
+        )
+
+    def advance(self) -> dict[str, float]:
+        self.replay.collect(epsilon=self._epsilon())
+        for batch in self.replay.due():
+            self.replay.prioritize(self.learner.step(batch))
+        return self.learner.figures() | self.replay.figures() | {"epsilon": self._epsilon()}
+
+    def _epsilon(self) -> float:
+        settings = self.settings
+        share = min(self.experience.frames / (settings.epsilon_frames or settings.frames / 5), 1.0)
         return (1 - share) * settings.initial_epsilon + share * settings.final_epsilon
-
-    def next_batch(self) -> Record:
-        self._epsilon = self.epsilon()
-        return super().next_batch()
-
-    def explore(self, output: np.ndarray, mask: np.ndarray | None) -> np.ndarray:
-        scores = output[:, :-1] if self.settings.dueling else output
-        return epsilon_greedy(scores, mask, self._epsilon, self.rng)
-
-    def latest_figures(self) -> dict[str, float]:
-        return super().latest_figures() | {"epsilon": self.epsilon()}

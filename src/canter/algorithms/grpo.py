@@ -1,27 +1,22 @@
 """Group relative policy optimisation: post-trains a language model on prompts and a reward."""
 
-import collections
-import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Self
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from canter.algorithms.common.algorithm import Algorithm
-from canter.algorithms.common.language_model import Completions, LanguageModel, Tokens
-from canter.algorithms.common.learner import TorchAdam
-from canter.algorithms.common.options import setting
-from canter.algorithms.common.settings import RunSettings
-from canter.core.errors import UsageError
-from canter.objectives.grpo import group_advantages, grpo_sums
+from canter import UsageError
+from canter.objectives import grpo_sums
+from canter.training import Algorithm, Learner, Loss, Prompts, RunSettings, setting
 
 _MOST_ROUNDING = 0.01  # Of a token's log-probability, on average, between sampling and training.
 
 
 @dataclass(frozen=True, kw_only=True)
 class GRPOSettings(RunSettings):
+    """The settings of `GRPO`."""
+
     model: str | None = setting(
         None, "the Hugging Face id or the folder of a causal language model; required"
     )
@@ -45,77 +40,48 @@ class GRPOSettings(RunSettings):
     lr: float = 1e-5
     max_grad_norm: float | None = 1.0
 
-
-class Groups(NamedTuple):
-    """A row for each completion, with those of one prompt side by side. `rewards` is `[prompts, group_size]`."""
-
-    prompts: list[Tokens]
-    completions: Completions
-    rewards: Tensor
+    def reconciled(self, given: Mapping[str, Any]) -> Self:
+        if self.clip != type(self).clip and self.epochs == 1:
+            raise UsageError("grpo cannot honour this --clip: it needs --epochs above 1.")
+        return self
 
 
 class GRPO(Algorithm):
-    """Its task has the `model`, and samples `Groups` from it."""
+    """Makes the completions likelier that beat the others of their prompt, and stays near the start model.
 
-    Settings = GRPOSettings
+    Its update is not captured: every batch has other lengths, and a model's products take all of the time.
+    """
 
-    def __init__(self, settings: GRPOSettings, task: Any, network: Any) -> None:
-        super().__init__(settings, task, network)
-        self.model: LanguageModel = task.model
-        # Not in `state_dict`: a resumed run loads it from --model again.
-        self.reference = None
-        if settings.kl_coef:
-            self.reference = copy.deepcopy(self.model, {id(self.model.interface): self.model.interface})
-        # By parameter, so that a checkpoint holds tied weights once.
-        self.networks["model"] = nn.ParameterDict(
-            {name.replace(".", "/"): weight for name, weight in self.model.model.named_parameters()}
-        )
-        self.parts["optimizer"] = self.optimizer = TorchAdam(self.model.parameters(), settings.lr, settings)
+    Settings, Experience = GRPOSettings, Prompts
 
-    @classmethod
-    def make_policy(cls, settings: Any, interface: dict[str, Any], network: Any) -> nn.Module:
-        return LanguageModel(interface["folder"], settings.chat_template)
+    def __init__(self, settings: GRPOSettings, experience: Prompts) -> None:
+        super().__init__(settings, experience)
+        self.actor = experience.model
+        self.loss = Loss(self.make_loss(), settings.device)
+        self.learner = Learner(self, self.loss)
 
-    def policy(self) -> nn.Module:
-        return self.model
+    def make_loss(self) -> Any:
+        """It is given one piece of `Prompts.collect` at a time, and its terms add up over the pieces."""
+        settings = self.settings
 
-    def next_batch(self) -> Any:
-        return self.task.sample()
+        def loss(piece: Any) -> dict[str, Tensor]:
+            log_probs = self.actor.log_probs(piece.prompts, piece.tokens, settings.temperature)
+            if not self.updates:
+                _require_agreement(log_probs.detach()[piece.mask], piece.sampled[piece.mask])
+            sums = grpo_sums(
+                log_probs, piece.sampled, piece.reference, piece.advantages, piece.mask, settings.clip
+            )
+            if "kl" in sums:
+                sums["loss_kl"] = settings.kl_coef * sums["kl"]
+            return {name: total / piece.batch_tokens for name, total in sums.items()}
 
-    def update(self, batch: Any) -> Mapping[str, float]:
-        settings, count = self.settings, int(batch.completions.mask.sum())
-        self.optimizer.lr = self.schedule(settings.lr, settings.lr_schedule, self.frames - len(batch.prompts))
-        pieces = list(self._micro_batches(batch))
-        figures: dict[str, float] = collections.defaultdict(float)
-        for _ in range(settings.epochs):
-            for prompts, (tokens, mask, sampled), reference, advantages in pieces:
-                log_probs = self.model.log_probs(prompts, tokens, settings.temperature)
-                if not self.updates:
-                    _require_agreement(log_probs.detach()[mask], sampled[mask])
-                sums = grpo_sums(log_probs, sampled, reference, advantages, mask, settings.clip)
-                ((sums["loss_actor"] + settings.kl_coef * sums.get("kl", 0)) / count).backward()
-                for name, total in sums.items():
-                    figures[name] += total.item() / count / settings.epochs
-            figures["grad_norm"] += self.optimizer.step().item() / settings.epochs
-            self.optimizer.zero_grad()
-            self.updates += 1
-        return figures | {"lr": self.optimizer.lr}
+        return loss
 
-    def _micro_batches(
-        self, batch: Groups
-    ) -> Iterator[tuple[list[Tokens], Completions, Tensor | None, Tensor]]:
-        """Prompts, completions without the padding that all of them have, reference log-probabilities, advantages."""
-        advantages = group_advantages(batch.rewards).flatten().to(self.settings.device)
-        for start in range(0, len(batch.prompts), self.settings.micro_batch):
-            rows = slice(start, start + self.settings.micro_batch)
-            width = int(batch.completions.mask[rows].sum(1).max())
-            prompts = batch.prompts[rows]
-            piece = Completions(*(part[rows, :width] for part in batch.completions))
-            reference = None
-            if self.reference is not None:
-                with torch.no_grad():
-                    reference = self.reference.log_probs(prompts, piece.tokens, self.settings.temperature)
-            yield prompts, piece, reference, advantages[rows]
+    def advance(self) -> dict[str, float]:
+        pieces = self.experience.collect()
+        for _ in range(self.settings.epochs):
+            self.learner.accumulate(pieces)
+        return self.learner.figures()
 
 
 def _require_agreement(trained: Tensor, sampled: Tensor) -> None:

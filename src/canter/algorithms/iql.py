@@ -3,20 +3,26 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from torch import Tensor, nn
-
-from canter.algorithms.common.actor_critic import ActorCritic, ActorCriticSettings
-from canter.algorithms.common.actors import ActorNetwork, CategoricalActor, GaussianActor
-from canter.algorithms.common.interface import Interface
-from canter.algorithms.common.networks import make_head
-from canter.algorithms.common.offline import Offline, OfflineSettings
-from canter.algorithms.common.options import setting
-from canter.modules import ValueOperator
-from canter.objectives import IQLLoss
+from canter.objectives import IQLLoss, SoftUpdate
+from canter.training import (
+    Actor,
+    Algorithm,
+    CategoricalHead,
+    Critic,
+    Critics,
+    Dataset,
+    GaussianHead,
+    Learner,
+    Loss,
+    OfflineSettings,
+    setting,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
-class IQLSettings(OfflineSettings, ActorCriticSettings):
+class IQLSettings(OfflineSettings):
+    """The settings of `IQL`."""
+
     lr_schedule: Literal["constant", "linear"] = "linear"
     num_critics: int = setting(2, "how many critics to train", at_least=1, at_most=100)
     expectile: float = setting(
@@ -25,50 +31,39 @@ class IQLSettings(OfflineSettings, ActorCriticSettings):
     temperature: float = setting(
         3.0, "actions are cloned with weight exp(this × advantage); 0 is behaviour cloning", at_least=0
     )
+    actor_lr: float | None = setting(None, "the actor's learning rate; by default --lr", above=0)
 
 
-class IQL(Offline, ActorCritic):
-    Settings = IQLSettings
-    settings: IQLSettings
+class IQL(Algorithm):
+    """Values only the actions that the data has, and clones the better ones more."""
+
+    Settings, Experience = IQLSettings, Dataset
+
+    def __init__(self, settings: IQLSettings, experience: Dataset) -> None:
+        super().__init__(settings, experience)
+        self.actor = self.make_actor(settings, experience.interface)
+        self.critics = Critics(settings, self.actor, settings.num_critics)
+        self.value = Critic(settings, self.actor)
+        self.loss = Loss(self.make_loss(), settings.device)
+        groups = {"actor": (self.actor.head_parameters(), settings.actor_lr)}
+        targets = SoftUpdate(self.loss.base, tau=settings.tau)
+        self.learner = Learner(self, self.loss, groups=groups, targets=targets)
 
     @classmethod
-    def make_actor(cls, settings: IQLSettings, interface: Interface, network: Any) -> ActorNetwork:
-        if interface.actions.discrete:
-            return CategoricalActor(interface, settings, network)
+    def make_actor(cls, settings: Any, interface: Any) -> Actor:
         # Not squashed: through tanh, an action at its bound would have no density to clone.
-        return GaussianActor(interface, settings, network, memory_size=0, initial_log_std=0.0)
+        return Actor(settings, interface, CategoricalHead() if interface.discrete else GaussianHead())
 
-    def make_actor_critic_loss(self, policy: Any, critics: list[Any]) -> IQLLoss:
-        settings, key = self.settings, self.actor.head_key
-        if self.task.interface.actions.discrete:
-            critics = [
-                self.on_trunk(ValueOperator(_ValueOfChoice(critic), [key, "action"]))
-                for critic in self.critics
-            ]
-        self.networks["value"] = make_head(self.actor.width, 1, settings).to(settings.device)
+    def make_loss(self) -> Any:
         return IQLLoss(
-            policy,
-            critics,
-            self.on_trunk(ValueOperator(self.networks["value"], [key])),
-            temperature=settings.temperature,
-            expectile=settings.expectile,
-            loss_function=settings.loss_function,
-        )
+            self.actor.module(trains_torso=False),
+            self.critics.module(of_choice=self.experience.interface.discrete),
+            self.value.module(),
+            temperature=self.settings.temperature,
+            expectile=self.settings.expectile,
+            loss_function=self.settings.loss_function,
+        ).make_value_estimator(gamma=self.settings.gamma)
 
-    def make_optimizers(self) -> None:
-        settings, actor = self.settings, self.actor
-        valuers = nn.ModuleList([*actor.trunk(), *self.critics, self.networks["value"]])
-        self.add_optimizer("critic", valuers.parameters(), settings.lr)
-        own = [*actor.head.parameters(), *actor.parameters(recurse=False)]
-        self.add_optimizer("actor", own, settings.actor_lr or settings.lr)
-
-
-class _ValueOfChoice(nn.Module):
-    """Q(s, a) from a head that gives every action's value."""
-
-    def __init__(self, head: nn.Module) -> None:
-        super().__init__()
-        self.head = head
-
-    def forward(self, encoded: Tensor, action: Tensor) -> Tensor:
-        return self.head(encoded).gather(-1, action[..., None])
+    def advance(self) -> dict[str, float]:
+        self.learner.step(self.experience.sample())
+        return self.learner.figures()

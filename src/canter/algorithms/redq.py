@@ -2,23 +2,29 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
-import numpy as np
-
-from canter.algorithms.common.actor_critic import SoftActorCritic, SoftSettings
-from canter.algorithms.common.off_policy import OffPolicy, OffPolicySettings
-from canter.algorithms.common.options import setting
-from canter.algorithms.common.replay_learner import Gradients
-from canter.core.errors import UsageError
-from canter.fused.squashing import TanhNormalPolicy, Temperature, tanh_normal
-from canter.objectives import REDQLoss
-
-_FIGURES = ("loss_actor", "loss_qvalue", "loss_alpha", "alpha", "entropy")
+from canter import UsageError
+from canter.objectives import REDQLoss, SoftUpdate
+from canter.training import (
+    Actor,
+    Algorithm,
+    Critics,
+    Envs,
+    Learner,
+    Loss,
+    OffPolicySettings,
+    Replay,
+    SoftSettings,
+    SquashedHead,
+    setting,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
 class REDQSettings(OffPolicySettings, SoftSettings):
+    """The settings of `REDQ`."""
+
     frames: int = 30_000
     updates_per_frame: float = 10.0
     num_critics: int = 10
@@ -29,39 +35,45 @@ class REDQSettings(OffPolicySettings, SoftSettings):
         None, "updates of the critics for each of the actor; by default those of one frame", at_least=1
     )
 
+    def reconciled(self, given: Mapping[str, Any]) -> Self:
+        if given.get("target_critics", 0) > self.num_critics:
+            raise UsageError(
+                f"--target-critics {self.target_critics} is more than --num-critics {self.num_critics}."
+            )
+        return replace(super().reconciled(given), target_critics=min(self.target_critics, self.num_critics))
 
-class REDQ(OffPolicy, SoftActorCritic):
-    Settings = REDQSettings
-    settings: REDQSettings
+
+class REDQ(Algorithm):
+    """The critics make many updates a frame, towards the least of a few of them. The actor makes one."""
+
+    Settings, actions = REDQSettings, ("continuous",)
+
+    def __init__(self, settings: REDQSettings, experience: Envs) -> None:
+        super().__init__(settings, experience)
+        self.actor = self.make_actor(settings, experience.interface)
+        self.critics = Critics(settings, self.actor, settings.num_critics)
+        self.loss = Loss(self.make_loss(), settings.device)
+        groups = {
+            "actor": (self.actor.head_parameters(), settings.actor_lr),
+            "alpha": ([self.loss.base.log_alpha], settings.alpha_lr),
+        }
+        targets = SoftUpdate(self.loss.base, tau=settings.tau)
+        self.learner = Learner(self, self.loss, groups=groups, targets=targets)
+        self.replay = Replay(experience, self.actor)
 
     @classmethod
-    def reconciled(cls, settings: REDQSettings, given: Mapping[str, Any]) -> REDQSettings:
-        if given.get("target_critics", 0) > settings.num_critics:
-            raise UsageError(
-                f"--target-critics {settings.target_critics} is more than --num-critics {settings.num_critics}."
-            )
-        settings = replace(settings, target_critics=min(settings.target_critics, settings.num_critics))
-        return super().reconciled(settings, given)
+    def make_actor(cls, settings: Any, interface: Any) -> Actor:
+        return Actor(settings, interface, SquashedHead())
 
-    @property
-    def policy_delay(self) -> int:
-        return self.settings.policy_delay or max(round(self.settings.updates_per_frame), 1)
+    def make_loss(self) -> Any:
+        settings, networks = self.settings, (self.actor.module(trains_torso=False), self.critics.module())
+        loss = REDQLoss(*networks, sub_sample_len=settings.target_critics, **settings.loss_options())
+        return loss.make_value_estimator(gamma=settings.gamma)
 
-    def make_actor_critic_loss(self, policy: Any, critics: list[Any]) -> REDQLoss:
-        return REDQLoss(policy, critics, sub_sample_len=self.settings.target_critics, **self.soft_options())
-
-    def terms(self, batch: Any, trains_actor: bool) -> dict[str, Any]:
-        if not trains_actor:
-            return {"loss_qvalue": self.loss.qvalue_loss(batch)[0]}
-        terms = self.loss(batch)
-        return {name: terms[name] for name in _FIGURES}
-
-    def fused_gradients(self) -> Gradients:
-        policy = TanhNormalPolicy(
-            self.actor.head, Temperature(self.loss.log_alpha, self.settings.target_entropy)
-        )
-        return self.fuse(policy, judges="mean", subset=self.settings.target_critics)
-
-    def explore(self, output: np.ndarray, mask: np.ndarray | None) -> np.ndarray:
-        shape = (len(output), self.task.interface.actions.size)
-        return tanh_normal(output, self.rng.standard_normal(shape, np.float32))[0]
+    def advance(self) -> dict[str, float]:
+        delay = self.settings.policy_delay or max(round(self.settings.updates_per_frame), 1)
+        self.replay.collect()
+        for batch in self.replay.due():
+            waiting = ["actor", "alpha"] if (self.updates + 1) % delay else []
+            self.replay.prioritize(self.learner.step(batch, hold=waiting))
+        return self.learner.figures() | self.replay.figures()

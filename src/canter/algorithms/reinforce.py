@@ -3,34 +3,55 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from canter.algorithms.common.on_policy import OnPolicy, OnPolicySettings
-from canter.core.record import Record
 from canter.objectives import ReinforceLoss
-
-# `FusedPolicyGradient` uses A2C's names for the same two terms.
-_NAMES = {"loss_objective": "loss_actor", "loss_critic": "loss_value"}
+from canter.training import (
+    Actor,
+    Advantages,
+    Algorithm,
+    CategoricalHead,
+    Critic,
+    Envs,
+    GaussianHead,
+    Learner,
+    Loss,
+    OnPolicySettings,
+    minibatches,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
 class ReinforceSettings(OnPolicySettings):
+    """The settings of `Reinforce`."""
+
     num_envs: int = 8
     lr: float = 3e-3
     lr_schedule: Literal["constant", "linear"] = "linear"
     rollout_steps: int = 512
 
 
-class Reinforce(OnPolicy):
+class Reinforce(Algorithm):
     """Returns are Monte Carlo sums. The critic stands in only for what lies past a time limit or the batch."""
 
     Settings = ReinforceSettings
 
-    def make_loss(self, policy: Any, critic: Any) -> ReinforceLoss:
-        return ReinforceLoss(policy, critic, loss_critic_type="l2")
+    def __init__(self, settings: ReinforceSettings, experience: Envs) -> None:
+        super().__init__(settings, experience)
+        self.actor = self.make_actor(settings, experience.interface)
+        self.critic = Critic(settings, self.actor, orthogonal=True)
+        self.loss = Loss(self.make_loss(), settings.device)
+        self.learner = Learner(self, self.loss)
+        self.advantages = Advantages(self.critic, settings.gamma, lmbda=1.0)
+        experience.follow(self.actor, settings.rollout_steps)
 
-    def fused_options(self) -> dict[str, Any]:
-        return {"entropy_coeff": 0.0, "critic_coeff": 1.0}
+    @classmethod
+    def make_actor(cls, settings: Any, interface: Any) -> Actor:
+        head = CategoricalHead() if interface.discrete else GaussianHead(settings.initial_log_std)
+        return Actor(settings, interface, head, orthogonal=True)
 
-    def update(self, batch: Record) -> dict[str, float]:
-        names = _NAMES.keys() if self.settings.backend == "fused" else _NAMES.values()
-        figures = self.learn_once(batch, 1.0, (*names, "grad_norm"))
-        return {_NAMES.get(name, name): figure for name, figure in figures.items()}
+    def make_loss(self) -> Any:
+        return ReinforceLoss(self.actor.module(), self.critic.module(), loss_critic_type="l2")
+
+    def advance(self) -> dict[str, float]:
+        (batch,) = minibatches(self.experience, self.advantages(self.experience.collect()))
+        self.learner.step(batch)
+        return self.learner.figures() | {"explained_variance": self.advantages.explained_variance}

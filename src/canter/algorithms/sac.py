@@ -3,55 +3,64 @@
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
-from canter.algorithms.common.actor_critic import SoftActorCritic, SoftSettings
-from canter.algorithms.common.off_policy import OffPolicy, OffPolicySettings
-from canter.algorithms.common.options import setting
-from canter.algorithms.common.replay_learner import Gradients
-from canter.fused.acting import choose
-from canter.fused.q_learning import FusedDiscreteSAC
-from canter.fused.squashing import TanhNormalPolicy, Temperature, tanh_normal
-from canter.objectives import DiscreteSACLoss, SACLoss
+from canter.objectives import DiscreteSACLoss, SACLoss, SoftUpdate
+from canter.training import (
+    Actor,
+    Algorithm,
+    CategoricalHead,
+    Critics,
+    Envs,
+    Learner,
+    Loss,
+    OffPolicySettings,
+    Replay,
+    SoftSettings,
+    SquashedHead,
+    setting,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
 class SACSettings(OffPolicySettings, SoftSettings):
+    """The settings of `SAC`."""
+
     target_entropy_weight: float = setting(
         0.5, "for discrete actions, the default target as a share of the most entropy", at_least=0, below=1
     )
 
 
-class SAC(OffPolicy, SoftActorCritic):
-    Settings = SACSettings
-    settings: SACSettings
-    squares_errors = False
+class SAC(Algorithm):
+    """A stochastic actor climbs the least of its critics plus α times its entropy, and α is learned too."""
 
-    def make_actor_critic_loss(self, policy: Any, critics: list[Any]) -> SACLoss | DiscreteSACLoss:
-        if not self.task.interface.actions.discrete:
-            return SACLoss(policy, critics, **self.soft_options())
-        weight = self.settings.target_entropy_weight
-        return DiscreteSACLoss(
-            policy, critics, action_space="categorical", target_entropy_weight=weight, **self.soft_options()
-        )
+    Settings, actions = SACSettings, ("discrete", "continuous")
 
-    def fused_gradients(self) -> Gradients:
-        settings, head = self.settings, self.actor.head
-        temperature = Temperature(self.loss.log_alpha, settings.target_entropy)
-        if not self.task.interface.actions.discrete:
-            return self.fuse(TanhNormalPolicy(head, temperature), judges="least")
-        return FusedDiscreteSAC(
-            head,
-            self.critics,
-            [self.target_of(critic) for critic in self.critics],
-            settings.gamma,
-            settings.loss_function,
-            temperature,
-            settings.target_entropy_weight,
-        )
+    def __init__(self, settings: SACSettings, experience: Envs) -> None:
+        super().__init__(settings, experience)
+        self.actor = self.make_actor(settings, experience.interface)
+        self.critics = Critics(settings, self.actor, settings.num_critics)
+        self.loss = Loss(self.make_loss(), settings.device)
+        groups = {
+            "actor": (self.actor.head_parameters(), settings.actor_lr),
+            "alpha": ([self.loss.base.log_alpha], settings.alpha_lr),
+        }
+        targets = SoftUpdate(self.loss.base, tau=settings.tau)
+        self.learner = Learner(self, self.loss, groups=groups, targets=targets)
+        self.replay = Replay(experience, self.actor, squared_errors=False)
 
-    def explore(self, output: np.ndarray, mask: np.ndarray | None) -> np.ndarray:
-        actions = self.task.interface.actions
-        if actions.discrete:
-            return choose(output, mask, self.rng.random(len(output)))[0]
-        return tanh_normal(output, self.rng.standard_normal((len(output), actions.size), np.float32))[0]
+    @classmethod
+    def make_actor(cls, settings: Any, interface: Any) -> Actor:
+        return Actor(settings, interface, CategoricalHead() if interface.discrete else SquashedHead())
+
+    def make_loss(self) -> Any:
+        settings, options = self.settings, self.settings.loss_options()
+        networks = self.actor.module(trains_torso=False), self.critics.module()
+        if not self.experience.interface.discrete:
+            return SACLoss(*networks, **options).make_value_estimator(gamma=settings.gamma)
+        options |= {"action_space": "categorical", "target_entropy_weight": settings.target_entropy_weight}
+        return DiscreteSACLoss(*networks, **options).make_value_estimator(gamma=settings.gamma)
+
+    def advance(self) -> dict[str, float]:
+        self.replay.collect()
+        for batch in self.replay.due():
+            self.replay.prioritize(self.learner.step(batch))
+        return self.learner.figures() | self.replay.figures()

@@ -3,52 +3,71 @@
 from dataclasses import dataclass
 from typing import Any
 
-from canter.algorithms.common.options import setting
-from canter.algorithms.common.replay_learner import Gradients
-from canter.algorithms.ddpg import DDPG, DDPGSettings
-from canter.fused.squashing import TanhPolicy
-from canter.objectives import TD3Loss
+from canter.objectives import SoftUpdate, TD3Loss
+from canter.training import (
+    Actor,
+    Algorithm,
+    Critics,
+    Envs,
+    Learner,
+    Loss,
+    OffPolicySettings,
+    Replay,
+    TanhHead,
+    setting,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
-class TD3Settings(DDPGSettings):
+class TD3Settings(OffPolicySettings):
+    """The settings of `TD3`."""
+
     target_every: int = 2
     num_critics: int = setting(2, "how many critics to train", at_least=1, at_most=100)
     policy_delay: int = setting(2, "updates of the critics for each of the actor", at_least=1)
     policy_noise: float = setting(0.2, "deviation of the noise on the target's action", at_least=0)
     noise_clip: float = setting(0.5, "limit of the noise on the target's action", at_least=0)
+    actor_lr: float | None = setting(None, "the actor's learning rate; by default --lr", above=0)
+    exploration_noise: float = setting(
+        0.1, "deviation of the noise on actions, whose range is ±1", at_least=0
+    )
+    noise_theta: float = setting(
+        1.0, "share of the noise that fades in a step; below 1 it is Ornstein-Uhlenbeck's", above=0, at_most=1
+    )
 
 
-class TD3(DDPG):
-    Settings = TD3Settings
-    settings: TD3Settings
+class TD3(Algorithm):
+    """DDPG with the least of several critics and a noisy next action as its target, and a slower actor."""
 
-    @property
-    def num_critics(self) -> int:
-        return self.settings.num_critics
+    Settings, actions = TD3Settings, ("continuous",)
 
-    @property
-    def policy_delay(self) -> int:
-        return self.settings.policy_delay
+    def __init__(self, settings: TD3Settings, experience: Envs) -> None:
+        super().__init__(settings, experience)
+        self.actor = self.make_actor(settings, experience.interface)
+        self.critics = Critics(settings, self.actor, settings.num_critics)
+        self.loss = Loss(self.make_loss(), settings.device)
+        groups = {"actor": (self.actor.head_parameters(), settings.actor_lr)}
+        targets = SoftUpdate(self.loss.base, tau=settings.tau)
+        self.learner = Learner(self, self.loss, groups=groups, targets=targets)
+        self.replay = Replay(experience, self.actor)
 
-    def make_actor_critic_loss(self, policy: Any, critics: list[Any]) -> TD3Loss:
-        settings = self.settings
+    @classmethod
+    def make_actor(cls, settings: Any, interface: Any) -> Actor:
+        return Actor(settings, interface, TanhHead(settings.exploration_noise, settings.noise_theta))
+
+    def make_loss(self) -> Any:
         return TD3Loss(
-            policy,
-            critics,
+            self.actor.module(trains_torso=False),
+            self.critics.module(),
             bounds=(-1.0, 1.0),
-            policy_noise=settings.policy_noise,
-            noise_clip=settings.noise_clip,
-            loss_function=settings.loss_function,
-        )
+            policy_noise=self.settings.policy_noise,
+            noise_clip=self.settings.noise_clip,
+            loss_function=self.settings.loss_function,
+        ).make_value_estimator(gamma=self.settings.gamma)
 
-    def terms(self, batch: Any, trains_actor: bool) -> dict[str, Any]:
-        if not trains_actor:
-            return {"loss_qvalue": self.loss.value_loss(batch)[0]}
-        terms = self.loss(batch)
-        return {name: terms[name] for name in ("loss_actor", "loss_qvalue")}
-
-    def fused_gradients(self) -> Gradients:
-        head, settings = self.actor.head, self.settings
-        smoothing = (settings.policy_noise, settings.noise_clip)
-        return self.fuse(TanhPolicy(head, self.target_of(head), smoothing), judges="first")
+    def advance(self) -> dict[str, float]:
+        self.replay.collect()
+        for batch in self.replay.due():
+            waiting = ["actor"] if (self.updates + 1) % self.settings.policy_delay else []
+            self.replay.prioritize(self.learner.step(batch, hold=waiting))
+        return self.learner.figures() | self.replay.figures()

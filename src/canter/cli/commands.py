@@ -9,18 +9,18 @@ import typing
 from collections.abc import Mapping
 from typing import Any
 
-from canter.algorithms.common.options import Option, flag, options_of, read_options
-from canter.algorithms.common.settings import Settings
-from canter.algorithms.registry import ALGORITHMS, algorithm_class
+from canter.algorithms import _BUILT_IN
+from canter.core.options import Option, flag, options_of, read_options
 
 
 def run_train(algorithm: str, env: str, settings: dict[str, list[str]], as_json: bool, **places: Any) -> None:
+    from canter.runs.catalogue import algorithm_class
+    from canter.runs.launch import train
+
     kind = algorithm_class(algorithm).Settings
     options = options_of(kind)
     values = dict(_flag_value(name, words, options) for name, words in settings.items())
     places["seeds"] = places["seeds"] and " ".join(places["seeds"])
-    from canter import train
-
     _print_trained(train(algorithm, env, **places, **read_options(kind, values, algorithm)), as_json)
 
 
@@ -66,22 +66,25 @@ def run_play(**options: Any) -> None:
 
 def run_check(env: str, env_args: list[str]) -> None:
     from canter.runs.checking import check
+    from canter.training import RunSettings
 
-    algorithm, lines = check(env, options_of(Settings)["env_args"].read(env_args))
+    algorithm, lines = check(env, options_of(RunSettings)["env_args"].read(env_args))
     print(*lines, f"Next: canter train {algorithm} {shlex.quote(env)}", sep="\n")
 
 
 def run_list(algorithm: str | None) -> None:
     if algorithm is None:
-        for name, entry in ALGORITHMS.items():
-            print(f"{name:<10} {entry.summary}")
+        for name, (_, summary) in _BUILT_IN.items():
+            print(f"{name:<10} {summary}")
         print("\n`canter list ALGO` shows an algorithm's settings.")
         return
-    options = options_of(algorithm_class(algorithm).Settings)
+    from canter.runs.catalogue import algorithm_class
     from canter.runs.config import presets
 
-    print(f"{algorithm}: {ALGORITHMS[algorithm].summary}\n\nSettings, with their plain defaults:")
-    for option in options.values():
+    kind = algorithm_class(algorithm)
+    summary = _BUILT_IN[algorithm][1] if algorithm in _BUILT_IN else (kind.__doc__ or "").partition("\n")[0]
+    print(f"{algorithm}: {summary}\n\nSettings, with their plain defaults:")
+    for option in options_of(kind.Settings).values():
         choices = (
             f" ({', '.join(typing.get_args(option.type))})"
             if typing.get_origin(option.type) is typing.Literal
@@ -89,7 +92,9 @@ def run_list(algorithm: str | None) -> None:
         )
         usage = f"  {flag(option.name)} {_shown(option.default)}".ljust(33)
         print(
-            textwrap.fill(option.help + choices, 110, initial_indent=f"{usage} ", subsequent_indent=" " * 34)
+            textwrap.fill(
+                option.help + choices or "-", 110, initial_indent=f"{usage} ", subsequent_indent=" " * 34
+            )
         )
     print(
         "\nA true or false setting is also --NAME or --no-NAME. An env's spaces and its preset change some defaults."
@@ -112,12 +117,13 @@ def _shown(value: Any) -> str:
 
 def _print_trained(trained: Any, as_json: bool) -> None:
     from canter.core.ranks import joined_ranks
+    from canter.runs.catalogue import algorithm_class
 
     if joined_ranks().rank:
         return
     agents = trained if isinstance(trained, list) else [trained]
     text = sys.stderr if as_json else sys.stdout
-    unit = ALGORITHMS[agents[0].config.algorithm].unit
+    unit = algorithm_class(agents[0].config.algorithm).Experience._unit
     for summary in (agent.summary for agent in agents):
         work = f"{summary['frames']:,} {unit}s in {summary['train_seconds']:,.1f} s"
         score = "no return" if summary["return"] is None else f"return {summary['return']:,.2f}"
@@ -127,8 +133,7 @@ def _print_trained(trained: Any, as_json: bool) -> None:
         totals = {name: sum(run[name] for run in runs) for name in ("frames", "updates", "train_seconds")}
         median = None if summary["return"] is None else statistics.median(run["return"] for run in runs)
         summary = summary | totals | {"run": str(agents[0].run.parent), "return": median, "runs": runs}
-    plays = agents[0].config.algorithm == "alphazero"
-    command = "plot" if isinstance(trained, list) else "play" if plays else "eval"
+    command = "plot" if isinstance(trained, list) else "play" if unit == "position" else "eval"
     print(f"Next: canter {command} {shlex.quote(summary['run'])}", file=text)
     if as_json:
         print(json.dumps(summary))

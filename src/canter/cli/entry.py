@@ -33,7 +33,7 @@ def _as_mistake(error: Exception) -> str | None:
     if isinstance(error, UsageError):
         return str(error)
     from canter.core.pool.failures import WorkerError
-    from canter.runs.imports import came_from_users_env, describe_error
+    from canter.sources.user_code import came_from_users_env, describe_error
 
     if came_from_users_env(error):
         return f"The env raised {describe_error(error)}. Mend the env; a run keeps its last checkpoint."

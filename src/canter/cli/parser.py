@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import canter
-from canter.algorithms.registry import ALGORITHMS
+from canter.algorithms import _BUILT_IN
 from canter.core.errors import UsageError, suggest
 
 _ENV_HELP = (
@@ -35,7 +35,12 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
         raise UsageError(
             f"There is no command {name!r}.{suggest(name, subparsers.choices)} See `canter --help`."
         )
-    if name == "train" and rest[:1] and rest[0] in ALGORITHMS and {"-h", "--help"} & set(rest):
+    if (
+        name == "train"
+        and rest[:1]
+        and (rest[0] in _BUILT_IN or ":" in rest[0])
+        and {"-h", "--help"} & set(rest)
+    ):
         return parser.parse_args(["list", rest[0]])
     if name != "train":
         return parser.parse_args([name, *rest])
@@ -63,7 +68,9 @@ def _add_commands(subparsers: Any) -> None:
     train = command(
         "train", "train an agent", epilog="Every setting is a flag too: `canter list ALGO` shows them."
     )
-    train.add_argument("algorithm", metavar="ALGO", help=", ".join(ALGORITHMS))
+    train.add_argument(
+        "algorithm", metavar="ALGO", help=f"{', '.join(_BUILT_IN)}, or your own as module:Class"
+    )
     train.add_argument("env", metavar="ENV", help=_ENV_HELP)
     train.add_argument("--out", metavar="DIR", help="the run's folder; by default a new one under runs/")
     train.add_argument("--config", metavar="FILE.toml", help="settings, which flags override")

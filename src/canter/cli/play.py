@@ -3,8 +3,8 @@
 import numpy as np
 
 from canter.core.errors import UsageError
-from canter.runs.agent import load
-from canter.runs.families.games import GameAgent
+from canter.runs.agents.game import GameAgent
+from canter.runs.loading import load
 from canter.search import SearchResult, replay
 
 _HELP = "Type a move, or: hint, undo, quit."

@@ -99,6 +99,8 @@ class Rollouts:
         return restored
 
     def _flat_policy(self) -> FlatPolicy:
+        if hasattr(self.policy, "_flat_policy"):  # The policy of a run, which acts on arrays by itself.
+            return self.policy._flat_policy()
         device = self._policy_device
         if isinstance(self.policy, torch.nn.Module):
             device = device or next((tensor.device for tensor in self.policy.parameters()), None)
@@ -107,7 +109,9 @@ class Rollouts:
         return as_flat_policy(self.policy, self.env, None if device == (self.env.device or _CPU) else device)
 
     def _fused(self) -> FlatPolicy | None:
-        from canter.fused.policy import fuse_policy  # Workers that act at random start sooner without it.
+        from canter.modules.kernels.policy import (
+            fuse_policy,  # Workers that act at random start sooner without it.
+        )
 
         actions = self.env.action_keys
         if hasattr(self.policy, "out_keys"):

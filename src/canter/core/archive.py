@@ -78,6 +78,15 @@ def read_archive(path: str | os.PathLike[str], *, kind: str, version: int, mappe
     return tree
 
 
+def checksum(tensors: Mapping[str, torch.Tensor], description: Any = None) -> str:
+    digest = xxhash.xxh3_64(json.dumps(description).encode())
+    for name, tensor in sorted(tensors.items()):
+        digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
+        if tensor.numel():
+            digest.update(tensor.detach().reshape(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
 def _encode(value: Any, blobs: list[Any], where: tuple[Any, ...]) -> Any:
     """The JSON form of `value`. Its arrays are appended to `blobs`, in the order in which they are met."""
     if isinstance(value, np.ndarray | np.generic) and not isinstance(value, str):

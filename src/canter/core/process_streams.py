@@ -1,7 +1,8 @@
 """The global random streams of a process, from which torch modules and users' envs draw."""
 
+import contextlib
 import random
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -39,6 +40,18 @@ def load_streams(state: dict[str, Any]) -> None:
     torch.set_rng_state(state["torch"])
     if state.get("cuda") and torch.cuda.is_available():
         torch.cuda.set_rng_state_all(state["cuda"][: torch.cuda.device_count()])
+
+
+@contextlib.contextmanager
+def private_streams(seed: int | None = None) -> Iterator[None]:
+    """Within the block the streams start from `seed`, if given. After it they are as they were before."""
+    outer = save_streams()
+    try:
+        if seed is not None:
+            seed_process(seed, python_label="python")
+        yield
+    finally:
+        load_streams(outer)
 
 
 def save_process() -> list[Any]:

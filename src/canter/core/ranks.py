@@ -4,7 +4,7 @@ import atexit
 import contextlib
 import functools
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import numpy as np
@@ -27,19 +27,22 @@ class Ranks:
     def __init__(self, rank: int = 0, size: int = 1, group: Any = None) -> None:
         self.rank, self.size, self._group = rank, size, group
 
-    def average(self, tensors: Sequence[torch.Tensor]) -> None:
-        """Replace each of `tensors` by its mean over the ranks, in one exchange."""
-        flat = tensors[0] if len(tensors) == 1 else torch.cat([tensor.reshape(-1) for tensor in tensors])
-        self._add_up(flat)
-        flat /= self.size
-        if flat is not tensors[0]:
-            for tensor, part in zip(tensors, flat.split([t.numel() for t in tensors]), strict=True):
-                tensor.copy_(part.view(tensor.shape))
+    def average(self, tensor: torch.Tensor) -> torch.Tensor:
+        """`tensor`, replaced by its mean over the ranks."""
+        self._add_up(tensor)
+        return tensor.div_(self.size)
 
     def sum(self, numbers: Any) -> np.ndarray:
         array = np.array(numbers, np.float64)
         self._add_up(torch.from_numpy(array))
         return array
+
+    def stack(self, array: np.ndarray) -> np.ndarray:
+        """Each rank's `array`, along a new first dimension."""
+        stacked = np.zeros((self.size, *array.shape), array.dtype)
+        stacked[self.rank] = array
+        self._add_up(torch.from_numpy(stacked))
+        return stacked
 
     def _add_up(self, tensor: torch.Tensor) -> None:
         if self.size == 1:

@@ -1,7 +1,7 @@
 """The base of every env."""
 
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from tensordict import TensorDict, TensorDictBase
@@ -18,9 +18,6 @@ from canter.envs.packing import Packing
 from canter.envs.recycling import Recycler
 from canter.envs.rollout import run_steps
 
-if TYPE_CHECKING:
-    from canter.envs.transforms.env import TransformedEnv
-
 
 class EnvBase(Packing):
     """An env, or a batch of them.
@@ -34,6 +31,9 @@ class EnvBase(Packing):
         batch_size: the shape of the batch of envs; by default there is one env and no batch dimension.
     """
 
+    # Transformed envs are envs themselves, so `transforms`, which every import of this package loads, sets these.
+    _transformed_kind: ClassVar[Any]
+    _with_policy_state: ClassVar[Callable[["EnvBase", Any], "EnvBase"]]
     _in_place_key: Key | None = None  # An observation that `_step_into` can write where it will be stored.
 
     def __init_subclass__(cls, **options: Any) -> None:
@@ -197,14 +197,12 @@ class EnvBase(Packing):
             break_when_any_done: stop when any row ends; otherwise reset the rows that end.
             tensordict: what the first reset is given, or the step to go on from.
         """
-        from canter.envs.transforms.recurrent import with_policy_state
-
         if max_steps < 1:
             raise UsageError(f"max_steps must be at least 1: got {max_steps}.")
         if tensordict is None and not auto_reset:
             raise UsageError("With auto_reset=False, pass the step to go on from as tensordict=.")
         self._hand_to(None)
-        env = with_policy_state(self, policy)
+        env = self._with_policy_state(policy)
         state = {} if tensordict is None else env._unpack_record(tensordict.exclude("next", *env.reward_keys))
         if auto_reset:
             state |= env._reset_rows(np.ones(env._batch_rows, bool), dict(state))
@@ -233,11 +231,9 @@ class EnvBase(Packing):
         self._set_seed(seed)
         return seed if static_seed else derive_seed(seed, "next env")
 
-    def append_transform(self, transform: Callable[..., Any]) -> "TransformedEnv":
+    def append_transform(self, transform: Callable[..., Any]) -> Any:
         """This env seen through `transform`, a `Transform` or a function on TensorDicts."""
-        from canter.envs.transforms.env import TransformedEnv
-
-        return TransformedEnv(self, transform)
+        return self._transformed_kind(self, transform)
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of all that the env needs to go on exactly from here, in tensors and plain Python."""

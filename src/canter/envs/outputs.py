@@ -1,6 +1,6 @@
 """Reads what a user's `_reset` and `_step` return: checks it against the specs and completes the flags."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from tensordict import TensorDictBase
@@ -9,12 +9,10 @@ from canter.core import arrays
 from canter.core.errors import EnvOutputError
 from canter.core.record import FLAGS, Key, Record, key_parts, sibling_key, to_array
 from canter.core.specs import TensorSpec
-
-if TYPE_CHECKING:
-    from canter.envs.base import EnvBase
+from canter.envs.packing import Packing
 
 
-def read_reset(env: "EnvBase", result: Any) -> Record:
+def read_reset(env: Packing, result: Any) -> Record:
     record = _read(env, result, "_reset")
     for key in ("_reset", *env.reward_keys):
         record.pop(key, None)
@@ -23,7 +21,7 @@ def read_reset(env: "EnvBase", result: Any) -> Record:
     return record
 
 
-def read_step(env: "EnvBase", result: Any) -> Record:
+def read_step(env: Packing, result: Any) -> Record:
     if isinstance(result, TensorDictBase) and "next" in result and "done" not in result["next"].keys():  # noqa: SIM118
         result = result.exclude("next")  # The input, handed back with the policy's own state.
     elif isinstance(result, TensorDictBase) and "next" in result:
@@ -36,14 +34,14 @@ def read_step(env: "EnvBase", result: Any) -> Record:
     return record
 
 
-def add_missing_flags(env: "EnvBase", record: Record) -> None:
+def add_missing_flags(env: Packing, record: Record) -> None:
     for key, spec in env.done_spec.leaves().items():
         if key not in record:
             shape = (env._batch_rows, *spec.shape[len(env.batch_size) :])
             record[key] = to_array(torch.zeros(shape, dtype=torch.bool, device=env._array_device or "cpu"))
 
 
-def _read(env: "EnvBase", result: Any, method: str) -> Record:
+def _read(env: Packing, result: Any, method: str) -> Record:
     source = f"{type(env).__name__}.{method}"
     if not isinstance(result, TensorDictBase):
         raise EnvOutputError(f"{source} must return a TensorDict, not {type(result).__name__}.")
@@ -59,7 +57,7 @@ def _read(env: "EnvBase", result: Any, method: str) -> Record:
     return arrays.copy_record(env._unpack_record(result))
 
 
-def _fit(env: "EnvBase", record: Record, specs: dict[Key, TensorSpec]) -> None:
+def _fit(env: Packing, record: Record, specs: dict[Key, TensorSpec]) -> None:
     """Give rewards and flags their last dimension of 1, and flags their dtype."""
     for key, spec in specs.items():
         if key not in record:
@@ -74,7 +72,7 @@ def _fit(env: "EnvBase", record: Record, specs: dict[Key, TensorSpec]) -> None:
         record[key] = array != 0 if spec.dtype is torch.bool else array
 
 
-def _complete_flags(env: "EnvBase", record: Record) -> None:
+def _complete_flags(env: Packing, record: Record) -> None:
     groups = [key for key in env.done_keys if key_parts(key)[-1] == "done" and key != "done"]
     nested = [key for key in groups if _complete_group(record, key)]
     if not _complete_group(record, "done"):

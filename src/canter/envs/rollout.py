@@ -1,7 +1,7 @@
 """The one rollout loop, which serves `env.rollout`, the collectors and every worker."""
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -9,9 +9,6 @@ import torch
 from canter.core import arrays
 from canter.core.errors import EnvOutputError
 from canter.core.record import Array, FlatPolicy, Key, Record, as_key, next_key, to_array, to_tensor
-
-if TYPE_CHECKING:
-    from canter.envs.base import EnvBase
 
 # Given a key, a shape and an example of the values, gives the array that the key is written into.
 # All of it is overwritten, so it need not be cleared.
@@ -29,7 +26,7 @@ _Column: TypeAlias = tuple[Array, Any, Any, bytearray | None]
 
 @torch.no_grad()
 def run_steps(
-    env: "EnvBase",
+    env: Any,
     policy: FlatPolicy,
     state: Record,
     steps: int,
@@ -38,7 +35,7 @@ def run_steps(
     callback: Callable[[Record], object] | None = None,
     allocate: Allocate | None = None,
 ) -> Record:
-    """Take up to `steps` steps from `state`, and return them as arrays of shape `[rows, time, ...]`.
+    """Take up to `steps` steps of an `EnvBase` from `state`, and return `[rows, time, ...]` arrays.
 
     `state` is advanced in place. Rows that ended are reset just before their next step, so a later call
     with the same `state` goes on where this one stopped.

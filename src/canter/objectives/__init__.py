@@ -5,6 +5,7 @@ from canter.objectives.base import ValueEstimators
 from canter.objectives.cql import CQLLoss
 from canter.objectives.ddpg import DDPGLoss
 from canter.objectives.dqn import DiscreteCQLLoss, DQNLoss
+from canter.objectives.grpo import grpo_sums
 from canter.objectives.iql import IQLLoss
 from canter.objectives.ppo import ClipPPOLoss, KLPENPPOLoss
 from canter.objectives.redq import REDQLoss
@@ -29,4 +30,5 @@ __all__ = [
     "SoftUpdate",
     "TD3Loss",
     "ValueEstimators",
+    "grpo_sums",
 ]

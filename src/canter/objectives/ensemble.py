@@ -112,6 +112,8 @@ class StackedEnsemble(Ensemble):
 
 def ensemble_of(critics: Any, size: int | None, default_size: int, actor: nn.Module) -> Ensemble:
     """The ensemble of a list of critics, or of one critic and copies of it that share the actor's weights."""
+    if isinstance(critics, Ensemble):
+        return critics
     if isinstance(critics, list | tuple | nn.ModuleList):
         if not critics or size not in (None, len(critics)):
             raise UsageError(

@@ -15,7 +15,7 @@ from canter.objectives.stages import flattened
 from canter.objectives.statistics import log_prob, standardized, total
 from canter.objectives.step import read
 
-_DEVIATION_FLOOR = 1e-6
+DEVIATION_FLOOR = 1e-6
 # A ratio of exp(40) and its square are finite in float32, so a clipped row's gradient is 0 and not NaN.
 _MAX_LOG_RATIO = 40.0
 # Halving or doubling on every call would reach 0 or infinity, and never come back.
@@ -55,7 +55,7 @@ class PPOLoss(EntropyRegularizedLoss):
         # Dimensions are counted on the advantage as the batch holds it, with a last one of 1.
         mask = None if seen.rows.mask is None else seen.rows.mask.unsqueeze(-1)
         column = seen.advantage.unsqueeze(-1)
-        return standardized(column, _DEVIATION_FLOOR, self.normalize_advantage_exclude_dims, mask).squeeze(-1)
+        return standardized(column, DEVIATION_FLOOR, self.normalize_advantage_exclude_dims, mask).squeeze(-1)
 
     def _shared_terms(self, batch: TensorDictBase, seen: Evaluation, log_ratio: Tensor) -> dict[str, Tensor]:
         rows, terms = seen.rows, self._entropy_and_critic_terms(batch, seen)

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from canter.algorithms.registry import fitting_algorithms
 from canter.envs import check_env_specs
-from canter.runs.envs.sources import env_source
-from canter.runs.families import games, teams
-from canter.runs.imports import WrongFamilyError, users_code
+from canter.runs.catalogue import fitting_algorithms
 from canter.search.matches import play_out
+from canter.sources import games, teams
+from canter.sources.envs.datasets import open_source
+from canter.sources.user_code import WrongFamilyError, users_code
 
 _RANDOM_GAMES = 20
 
@@ -18,7 +18,7 @@ _RANDOM_GAMES = 20
 def check(env: str, env_args: Mapping[str, Any]) -> tuple[str, list[str]]:
     """The algorithm to start with, and what was found. A fault raises."""
     try:
-        source = env_source(env, env_args)
+        source = open_source(env, {"env_args": env_args})
     except WrongFamilyError as error:
         checker = _check_game if error.algorithm == "alphazero" else _check_team
         return error.algorithm, checker(env, {"env_args": env_args})

@@ -1,8 +1,8 @@
 """A run's configuration, and the TOML files that hold settings."""
 
-import codecs
 import dataclasses
 import importlib.metadata
+import json
 import platform
 import tomllib
 import warnings
@@ -14,12 +14,11 @@ from typing import Any
 import tomli_w
 
 import canter
-from canter.algorithms.common.options import literal, read_options
-from canter.algorithms.registry import algorithm_class
 from canter.core.errors import UsageError
+from canter.core.options import read_options, spelled_argument
+from canter.runs.catalogue import algorithm_class, built_in_name
 
 FORMAT = 1
-PYTHON_OBJECT = "<object>"  # A `network` or a `reward` that the run cannot import by itself.
 _DESCRIPTION_KEYS = ("format", "algorithm", "env", "versions")
 _LIBRARIES = ("torch", "tensordict", "numpy", "numba", "gymnasium")
 
@@ -71,11 +70,12 @@ def read_config_file(path: Path, algorithm: str) -> dict[str, Any]:
 
 
 def presets(algorithm: str) -> dict[str, dict[str, Any]]:
-    """The algorithm's tuned settings, by env."""
-    file = resources.files(__package__) / "presets" / f"{algorithm}.toml"
+    """The algorithm's tuned settings, by env. A subclass of one of canter's has that one's."""
+    kind = algorithm_class(algorithm)
+    name = next(filter(None, map(built_in_name, kind.__mro__)), None)
+    file = resources.files(__package__) / "presets" / f"{name}.toml"
     tables = tomllib.loads(file.read_text("utf-8")) if file.is_file() else {}
-    settings = algorithm_class(algorithm).Settings
-    return {env: read_options(settings, table, algorithm) for env, table in tables.items()}
+    return {env: read_options(kind.Settings, table, algorithm) for env, table in tables.items()}
 
 
 def _settings_in(values: dict[str, Any], algorithm: str, path: Path) -> dict[str, Any]:
@@ -95,9 +95,8 @@ def _read_toml(path: Path) -> dict[str, Any]:
         data = path.read_bytes()
     except OSError as error:
         raise UsageError(f"The config file {path} cannot be read: {error.strerror}.") from None
-    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
     try:
-        text = data.decode(encoding)
+        text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError:
         text = data.decode("cp1252", "replace")
     try:
@@ -106,13 +105,3 @@ def _read_toml(path: Path) -> dict[str, Any]:
         raise UsageError(
             f'{path} is not TOML: {error}. Write lines such as lr = 0.001 or backend = "torch".'
         ) from None
-
-
-def spelled_argument(key: str, value: Any) -> str:
-    text = value if isinstance(value, str) and literal(value) == value else repr(value)
-    if type(literal(text)) is not type(value):
-        raise UsageError(
-            f"env_args[{key!r}] is a {type(value).__name__}, which a run's config cannot hold. "
-            "Give numbers, text and lists of them, or a function that makes the env."
-        )
-    return f"{key}={text}"

@@ -16,8 +16,11 @@ import filelock
 from canter.core.archive import DamagedArchiveError, read_archive, write_archive
 from canter.core.atomic import atomic_write
 from canter.core.errors import UsageError
-from canter.runs.config import FORMAT, RunConfig
+from canter.runs.catalogue import algorithm_class
+from canter.runs.config import RunConfig
+from canter.runs.migration import CHECKPOINT_FORMAT, migrated
 from canter.runs.policy_files import MODEL_FOLDERS, PolicyFiles
+from canter.training import Prompts
 
 _RUN_FILES = ("config.toml", "metrics.jsonl", "policy.safetensors", "best.safetensors", "checkpoint")
 _CHECKPOINT_KIND = "checkpoint"
@@ -33,7 +36,7 @@ class RunFolder(PolicyFiles):
     def new_default(cls, algorithm: str, env: str) -> "RunFolder":
         """A new, empty folder under `runs/`."""
         env = Path(env).stem if os.path.isfile(env) else env
-        stem = f"{algorithm}-{re.sub(r'[^A-Za-z0-9_.-]+', '-', env).strip('-')}"
+        stem = re.sub(r"[^A-Za-z0-9_.-]+", "-", f"{re.split('[:.]', algorithm)[-1]} {env}").strip("-")
         Path("runs").mkdir(exist_ok=True)
         for number in itertools.count(1):
             with contextlib.suppress(FileExistsError):
@@ -73,7 +76,9 @@ class RunFolder(PolicyFiles):
                 f"The folder {self.path} cannot be made: {error.strerror}. Choose another --out."
             ) from None
         with self.locked():
-            self.refuse_if_used(MODEL_FOLDERS if config.algorithm == "grpo" else ())
+            self.refuse_if_used(
+                MODEL_FOLDERS if algorithm_class(config.algorithm).Experience is Prompts else ()
+            )
             self.write_config(config)
 
     @contextlib.contextmanager
@@ -131,7 +136,9 @@ class RunFolder(PolicyFiles):
         """Write a checkpoint, and then drop all others but the one before it."""
         with self._metrics.open("ab") as file:
             os.fsync(file.fileno())  # The checkpoint counts on these rows.
-        write_archive(self._checkpoints / f"{frames:012d}.ckpt", state, kind=_CHECKPOINT_KIND, version=FORMAT)
+        write_archive(
+            self._checkpoints / f"{frames:012d}.ckpt", state, kind=_CHECKPOINT_KIND, version=CHECKPOINT_FORMAT
+        )
         for outdated in self._checkpoint_files()[2:]:
             outdated.unlink()
 
@@ -143,7 +150,7 @@ class RunFolder(PolicyFiles):
         damaged: list[tuple[Path, DamagedArchiveError]] = []
         for path in self._checkpoint_files():
             try:
-                state = read_archive(path, kind=_CHECKPOINT_KIND, version=FORMAT, mapped=True)
+                state = read_archive(path, kind=_CHECKPOINT_KIND, version=CHECKPOINT_FORMAT, mapped=True)
             except DamagedArchiveError as error:
                 damaged.append((path, error))
                 continue
@@ -151,7 +158,7 @@ class RunFolder(PolicyFiles):
                 warnings.warn(f"{broken} is damaged. Going back to {path.name}.", stacklevel=2)
                 if set_aside:
                     broken.replace(broken.with_suffix(".damaged"))
-            return state
+            return migrated(state)
         if damaged:
             raise UsageError(f"No checkpoint of {self.path} is whole. {damaged[0][1]}")
         if self._metric_lines():

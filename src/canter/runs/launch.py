@@ -6,28 +6,29 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from canter.algorithms.common.algorithm import Algorithm
-from canter.algorithms.common.options import options_of, read_options
-from canter.algorithms.registry import ALGORITHMS, algorithm_class
 from canter.core.errors import UsageError
 from canter.core.jit import load_compiler
+from canter.core.options import options_of, read_options
+from canter.core.process_streams import private_streams
 from canter.core.ranks import Ranks, joined_ranks
-from canter.fused.threads import limited_threads
-from canter.runs.agent import Agent, Env, users_network, with_reward
-from canter.runs.config import PYTHON_OBJECT, RunConfig, read_config_file
+from canter.core.threads import limited_threads
+from canter.runs.agents.base import Agent, with_reward
+from canter.runs.catalogue import algorithm_class, algorithm_name
+from canter.runs.config import RunConfig, read_config_file
 from canter.runs.folder import RunFolder
+from canter.runs.loading import agent_class, with_network
 from canter.runs.planning import fit_to_this_machine, plan_run
 from canter.runs.progress import Reporter
 from canter.runs.scaling import made_algorithm, own_settings, ranks_for
-from canter.runs.source import Source, family
-from canter.runs.streams import private_streams
 from canter.runs.training import Callback, Training
+from canter.sources.base import PYTHON_OBJECT, Env, Source
+from canter.training.algorithm import Algorithm
 
 Location = str | os.PathLike[str]
 
 
 def train(
-    algorithm: str,
+    algorithm: str | type[Algorithm],
     env: Env,
     *,
     out: Location | None = None,
@@ -41,6 +42,7 @@ def train(
     """Train an agent and return it; with `seeds`, a list of one agent for each.
 
     Args:
+        algorithm: a name from `canter list`, or your own subclass of `Algorithm` or its `module:Class` name.
         env: a name as `canter train` takes it, or a callable that makes a Gymnasium or canter env.
         out: the run's folder; by default a new one under `runs/`.
         config: a TOML file of settings, which keywords override; `env_args` do so key by key.
@@ -50,7 +52,7 @@ def train(
         progress: show notes and a progress bar on standard error.
         settings: those that `canter list ALGORITHM` shows, with underscores.
     """
-    kind = algorithm_class(algorithm)
+    kind = algorithm_class(algorithm := algorithm_name(algorithm))
     _check_callback(callback)
     if network is not None:
         if not (isinstance(network, str) or callable(network)):
@@ -69,7 +71,7 @@ def train(
     if out is not None:
         ranks.led(RunFolder(out).refuse_if_used)
     with private_streams():
-        source = family(algorithm).open_source(env, given)
+        source = agent_class(kind)._opener(env, vars(kind.Settings(**given)))
     planned, notes = ranks.led(plan_run, algorithm, source, given)
     configs = [planned] if seed_list is None else [planned.changed(seed=seed) for seed in seed_list]
 
@@ -108,19 +110,8 @@ def resume(
     _check_callback(callback)
     folder, ranks = RunFolder(run), joined_ranks()
     if (runs := ranks.led(folder.runs)) and runs[0].path != folder.path:
-        return [
-            resume(
-                each.path,
-                frames=frames,
-                minutes=minutes,
-                env=env,
-                network=network,
-                reward=reward,
-                callback=callback,
-                progress=progress,
-            )
-            for each in runs
-        ]
+        again = {"env": env, "network": network, "reward": reward, "callback": callback, "progress": progress}
+        return [resume(each.path, frames=frames, minutes=minutes, **again) for each in runs]  # type: ignore[arg-type]
     stored = ranks.led(folder.read_config)
     ranks_for(stored.algorithm, getattr(stored.settings, "ray", None))
     if isinstance(env, str) and env != stored.env:
@@ -131,26 +122,30 @@ def resume(
         lengths = {
             name: value for name, value in (("frames", frames), ("minutes", minutes)) if value is not None
         }
-        changes = algorithm_class(stored.algorithm).lengthened(stored.settings, **lengths) if lengths else {}
+        changes = stored.settings._lengthened(**lengths) if lengths else {}
         lengthened = stored.changed(**changes)
         config, notes = ranks.led(fit_to_this_machine, lengthened)
         checkpoint = ranks.led(lambda: folder.load_checkpoint(set_aside=True))
         with private_streams():
-            source = family(config.algorithm).open_source(env or config.env, with_reward(config, reward))
+            source = agent_class(algorithm_class(config.algorithm))._opener(
+                env or config.env, with_reward(config, reward)
+            )
         with _built(config, source, network, fresh=checkpoint is None) as built:
             reporter = _announce(config, folder, notes, progress, ranks)
             training = Training(built, source, folder, reporter, callback, ranks)
             if checkpoint is not None:
                 training.restore(checkpoint)
                 del checkpoint  # It maps a file that the run will delete.
-                reporter.note(f"Going on from {reporter.unit} {built.frames:,}.")
+                reporter.note(f"Going on from {reporter.unit} {training.frames:,}.")
             if lengthened != stored:
-                if minutes is not None and built.frames == built.total_frames:
+                if minutes is not None and training.frames == built.experience._total():
                     raise UsageError(
                         "--minutes is the new total, and this run has already trained for longer."
                     )
-                if built.frames > built.total_frames:
-                    raise UsageError(f"--frames is the new total, and this run already has {built.frames:,}.")
+                if training.frames > built.experience._total():
+                    raise UsageError(
+                        f"--frames is the new total, and this run already has {training.frames:,}."
+                    )
                 training.position.reached_target = False
                 ranks.led(folder.write_config, lengthened)
             return _finish(training, config, source, folder)
@@ -167,8 +162,7 @@ def _locked(folder: RunFolder, ranks: Ranks) -> Iterator[None]:
 def _built(config: RunConfig, source: Source, network: Any, fresh: bool) -> Iterator[Algorithm]:
     """The algorithm, with the run's own random streams and thread counts for as long as the block lasts."""
     ranks = joined_ranks()
-    settings = own_settings(config.settings, ranks)
-    torso = users_network(config, network)
+    settings = with_network(own_settings(config.settings, ranks), network)
     start = None
     if fresh and settings.init_from:
         origin = RunFolder(settings.init_from)
@@ -178,11 +172,11 @@ def _built(config: RunConfig, source: Source, network: Any, fresh: bool) -> Iter
     load_compiler()
     with (
         private_streams(settings.seed),
-        limited_threads(*source.thread_limits(config.algorithm, settings)),
-        made_algorithm(config.algorithm, settings, source, torso, ranks) as algorithm,
+        limited_threads(settings.threads),
+        made_algorithm(config.algorithm, settings, source, ranks) as algorithm,
     ):
         if start:
-            algorithm.start_from(start.pop("algorithm"))
+            algorithm._start_from(start.pop("algorithm"))
             # The weights fit, but would compute something else.
             if activation != getattr(settings, "activation", None):
                 raise UsageError(f"The saved networks do not fit: add --activation {activation}.")
@@ -213,10 +207,8 @@ def _create_folders(out: Location | None, configs: list[RunConfig], by_seed: boo
 def _announce(
     config: RunConfig, folder: RunFolder, notes: list[str], progress: bool, ranks: Ranks
 ) -> Reporter:
-    reporter, settings = (
-        Reporter(progress and not ranks.rank, ALGORITHMS[config.algorithm].unit),
-        config.settings,
-    )
+    unit, settings = algorithm_class(config.algorithm).Experience._unit, config.settings
+    reporter = Reporter(progress and not ranks.rank, unit)
     for note in notes:
         reporter.note(note)
     how = f"{settings.backend} backend, {settings.device}" + f", {ranks.size} ranks" * (ranks.size > 1)
@@ -228,12 +220,12 @@ def _announce(
 
 def _finish(training: Training, config: RunConfig, source: Source, folder: RunFolder) -> Agent:
     training.run()
-    agent = family(config.algorithm).make_agent(training.policy(), folder, config)
+    agent = agent_class(type(training.algorithm))(training.policy(), folder, config)
     agent._source = source
     agent.summary = {
         "run": str(folder.path),
         "backend": config.settings.backend,
-        "frames": training.algorithm.frames,
+        "frames": training.frames,
         "updates": training.algorithm.updates,
         "train_seconds": training.ranks.led(lambda: training.position.seconds),
         "return": training.evaluate(agent.policy)["return"] if source.can_evaluate else None,

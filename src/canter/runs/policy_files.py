@@ -5,7 +5,7 @@ import hashlib
 import json
 import os
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,20 +14,12 @@ import safetensors.torch
 import torch
 import xxhash
 
+from canter.core.archive import checksum
 from canter.core.atomic import atomic_write, require_disk_space
 from canter.core.errors import UsageError
 from canter.runs.config import FORMAT
 
 MODEL_FOLDERS = ("model", "best-model")  # Of a policy that has `save_pretrained`: the last, and the best.
-
-
-def checksum(tensors: Mapping[str, torch.Tensor], description: Any = None) -> str:
-    digest = xxhash.xxh3_64(json.dumps(description).encode())
-    for name, tensor in sorted(tensors.items()):
-        digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
-        if tensor.numel():
-            digest.update(tensor.detach().reshape(-1).view(torch.uint8).numpy().data)
-    return digest.hexdigest()
 
 
 class PolicyFiles:

@@ -7,16 +7,16 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
 
-from canter.algorithms.common.algorithm import Algorithm
-from canter.algorithms.registry import algorithm_class
 from canter.core.errors import UsageError
 from canter.core.ranks import Ranks, joined_ranks, rank_count
 from canter.core.seeding import derive_seed
+from canter.runs.catalogue import algorithm_class
+from canter.training import OnPolicySettings
+from canter.training.algorithm import Algorithm
+from canter.training.experience.spread import RankEnvs, RayEnvs
 
-_SCALABLE = ("ppo", "a2c", "reinforce")
 _DEFAULT_ACTORS = 2
 
 
@@ -26,9 +26,11 @@ def ranks_for(algorithm: str, ray: str | None) -> Ranks:
         raise UsageError("--ray takes local, auto or the HOST:PORT of a running cluster.")
     if ray and rank_count() > 1:
         raise UsageError("--ray has one learner, so it cannot run under torchrun. Use one of the two.")
-    if (ray or rank_count() > 1) and algorithm not in _SCALABLE:
+    if (ray or rank_count() > 1) and not issubclass(algorithm_class(algorithm).Settings, OnPolicySettings):
         how = "with --ray" if ray else "under torchrun"
-        raise UsageError(f"{algorithm} cannot train {how}. These can: {', '.join(_SCALABLE)}.")
+        raise UsageError(
+            f"{algorithm} cannot train {how}. These can: ppo, a2c, reinforce, and others with OnPolicySettings."
+        )
     return joined_ranks()
 
 
@@ -38,6 +40,8 @@ def evenly_spread(settings: Any, rows_per_env: int) -> Any:
     if getattr(settings, "ray", None):
         settings = replace(settings, workers=settings.workers or _DEFAULT_ACTORS)
         parts = settings.workers
+    if parts * rows_per_env == 1:
+        return settings
     return replace(settings, num_envs=-(-settings.num_envs // (parts * rows_per_env)) * parts * rows_per_env)
 
 
@@ -62,62 +66,42 @@ def own_settings(settings: Any, ranks: Ranks) -> Any:
 
 
 @contextlib.contextmanager
-def made_algorithm(name: str, settings: Any, source: Any, torso: Any, ranks: Ranks) -> Iterator[Algorithm]:
-    """The algorithm on its task, which is closed after the block."""
-    kind, ray = algorithm_class(name), getattr(settings, "ray", None)
-    if ray:
-        task = _ray_task(kind, settings, source, torso)
-    elif ranks.size > 1:
-        from canter.algorithms.common.spread import RankTask
-
-        task = RankTask(source.make_training_batch(settings), source.interface, settings, ranks)
-    else:
-        task = source.make_task(settings)
-    with contextlib.closing(task):
-        algorithm = kind(settings, task, torso)
-        if ray:
-            task.actor = algorithm.actor
-        elif ranks.size > 1:
-            algorithm.share_updates(ranks)
-        yield algorithm
-
-
-def _ray_task(kind: Any, settings: Any, source: Any, torso: Any) -> Any:
-    from canter.algorithms.common.spread import RayTask
-
-    if not settings.workers or settings.num_envs % settings.workers:  # Only in a config that was edited.
-        raise UsageError(
-            "With ray, workers must be at least 1 and divide num_envs. Mend the run's config.toml."
+def made_algorithm(name: str, settings: Any, source: Any, ranks: Ranks) -> Iterator[Algorithm]:
+    """The algorithm on its experience, which is closed after the block."""
+    if getattr(settings, "ray", None):
+        if not settings.workers or settings.num_envs % settings.workers:  # Only in a config that was edited.
+            raise UsageError(
+                "With ray, workers must be at least 1 and divide num_envs. Mend the run's config.toml."
+            )
+        share = replace(settings, workers=0, num_envs=settings.num_envs // settings.workers)
+        experience: Any = RayEnvs(
+            functools.partial(source.make_training_batch, share), source.interface, settings
         )
-    share = replace(settings, ray=None, workers=0, num_envs=settings.num_envs // settings.workers)
-    share = replace(share, device="cpu", backend="fused" if settings.backend == "fused" else "torch")
-    idle_env = source.make_training_batch(replace(share, num_envs=source.rows_per_env))
-    make_algorithm = functools.partial(_actors_algorithm, kind, share, source, torso)
-    return RayTask(idle_env, source.interface, settings, make_algorithm)
-
-
-def _actors_algorithm(kind: Any, settings: Any, source: Any, torso: Any, seed: int) -> Algorithm:
-    settings = replace(settings, seed=seed)
-    return kind(settings, source.make_task(settings), torso)
+    elif ranks.size > 1:
+        experience = RankEnvs(source.make_training_batch(settings), source.interface, settings, ranks)
+    else:
+        experience = source.make_experience(settings)
+    try:
+        algorithm = algorithm_class(name)(settings, experience)
+        algorithm._begin()
+        yield algorithm
+    finally:
+        experience._close()
 
 
 def with_other_ranks(checkpoint: dict[str, Any], ranks: Ranks) -> dict[str, Any]:
     """The checkpoint, with the envs and random streams of all ranks."""
     if ranks.size == 1:
         return checkpoint
-    state = checkpoint["algorithm"]
-    own = {"rng": state["rng"], "task": state["task"], "streams": checkpoint["streams"]}
+    own = {"experience": checkpoint["algorithm"]["experience"], "streams": checkpoint["streams"]}
     return checkpoint | {"other_ranks": ranks.gather(own)[1:]}
 
 
-def own_part(checkpoint: Mapping[str, Any], algorithm: Algorithm, ranks: Ranks) -> tuple[Any, Any]:
+def own_part(checkpoint: Mapping[str, Any], ranks: Ranks) -> tuple[Any, Any]:
     """This rank's state of the algorithm, and its random streams. With another number of ranks, both are new."""
     state, others = checkpoint["algorithm"], checkpoint.get("other_ranks", [])
     if len(others) + 1 != ranks.size:
-        frames = state["task"]["frames"]
-        rng = np.random.default_rng(derive_seed(algorithm.settings.seed, f"algorithm at {frames}"))
-        return state | {"rng": rng.bit_generator.state, "task": {"frames": frames}}, None
+        return state | {"experience": {"frames": state["experience"]["frames"]}}, None
     if not ranks.rank:
         return state, checkpoint["streams"]
-    own = others[ranks.rank - 1]
-    return state | {"rng": own["rng"], "task": own["task"]}, own["streams"]
+    return state | {"experience": others[ranks.rank - 1]["experience"]}, others[ranks.rank - 1]["streams"]

@@ -8,18 +8,15 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import torch
-
-from canter.algorithms.common.algorithm import Algorithm
 from canter.core.errors import UsageError
-from canter.core.process_streams import load_streams, save_streams
+from canter.core.process_streams import load_streams, private_streams, save_streams
 from canter.core.ranks import ALONE, Ranks
 from canter.runs.folder import RunFolder
 from canter.runs.progress import Reporter
 from canter.runs.scaling import own_part, with_other_ranks
 from canter.runs.signals import deferred_interrupts
-from canter.runs.source import Source
-from canter.runs.streams import private_streams
+from canter.sources.base import Source
+from canter.training.algorithm import Algorithm
 
 Callback = Callable[[dict[str, Any]], object]
 
@@ -60,10 +57,17 @@ class Training:
         self.algorithm, self.position, self.ranks = algorithm, _Position(), ranks
         self._source, self._folder, self._reporter, self._callback = source, folder, reporter, callback
         self._settings = settings = algorithm.settings
-        self._log_every = settings.log_every or math.ceil(algorithm.total_frames / _ROWS_PER_RUN)
-        self._evaluations = algorithm.evaluations or _EVALUATIONS_PER_RUN * (settings.stop_at is not None)
+        self._experience = algorithm.experience
+        self._log_every = settings.log_every or math.ceil(self._experience._total() / _ROWS_PER_RUN)
+        self._evaluations = self._experience._evaluations or _EVALUATIONS_PER_RUN * (
+            settings.stop_at is not None
+        )
         self._board: Any = None
         self._next_save, self._saved_frames = math.inf, -1
+
+    @property
+    def frames(self) -> int:
+        return self._experience.frames
 
     def run(self) -> None:
         """Train until the frames are spent, the target is reached or the callback says stop."""
@@ -73,9 +77,8 @@ class Training:
             self._save()
             stop, now = position.reached_target or self._is_over(), time.perf_counter()
             while not (stop or on_any_rank(interrupted.is_set())):
-                start, before, evaluated = now, algorithm.frames, self._evaluations_due()
-                if figures := algorithm.update(algorithm.next_batch()):
-                    position.figures = self._finite(figures)
+                start, before, evaluated = now, self.frames, self._evaluations_due()
+                self._take(algorithm.advance(), before)
                 now = time.perf_counter()
                 position.seconds += now - start
 
@@ -93,14 +96,14 @@ class Training:
             self._draw()
             if on_any_rank(interrupted.is_set()):
                 self._reporter.note(
-                    f"Saved at {self._reporter.unit} {algorithm.frames:,}. "
+                    f"Saved at {self._reporter.unit} {self.frames:,}. "
                     f"Go on with: {self._folder.resume_command()}"
                 )
                 raise KeyboardInterrupt
 
     def policy(self) -> Any:
         """A copy of the present policy, on the CPU."""
-        policy: Any = self.algorithm.policy()
+        policy = self._experience._policy(self.algorithm)
         return copy.deepcopy(policy, {id(policy.interface): policy.interface}).cpu().eval()
 
     def evaluate(self, policy: Any) -> dict[str, Any]:
@@ -109,34 +112,34 @@ class Training:
         )
 
     def restore(self, checkpoint: dict[str, Any]) -> None:
-        state, streams = own_part(checkpoint, self.algorithm, self.ranks)
-        self.algorithm.load_state_dict(state)
+        state, streams = own_part(checkpoint, self.ranks)
+        self.algorithm._restore(state)
         self.position = _Position(**checkpoint["position"])
         self.position.best_score = self.ranks.led(self._folder.best_return)
         if streams:
             load_streams(streams)
 
     def _is_over(self) -> bool:
-        return self.algorithm.frames >= self.algorithm.total_frames
+        return self.frames >= self._experience._total()
 
     def _evaluations_due(self) -> int:
         """So far in the run."""
         if self._settings.eval_every:
-            return self.algorithm.frames // self._settings.eval_every
-        return self._evaluations and self._evaluations * self.algorithm.frames // self.algorithm.total_frames
+            return self.frames // self._settings.eval_every
+        return self._evaluations and self._evaluations * self.frames // self._experience._total()
 
     def _passed(self, every: int | None, before: int) -> bool:
-        return every is not None and self.algorithm.frames // every > before // every
+        return every is not None and self.frames // every > before // every
 
     def _log(self, evaluates: bool) -> bool:
         """Write a row of metrics, and say whether to stop."""
         algorithm, position = self.algorithm, self.position
         row: dict[str, Any] = {
-            "frames": algorithm.frames,
+            "frames": self.frames,
             "updates": algorithm.updates,
             "seconds": position.seconds,
         }
-        row |= algorithm.task.drain_figures() | position.figures
+        row |= self._experience._drain_figures() | position.figures
         if evaluates:
             self._require_finite_weights()
             policy = self.policy()
@@ -145,13 +148,13 @@ class Training:
             row |= {name: figures[name] for name in figures if name not in ("return", "std", "episodes")}
             if position.best_score is None or score > position.best_score:
                 position.best_score = score
-                self.ranks.led(self._folder.save_policy, policy, algorithm.frames, score)
+                self.ranks.led(self._folder.save_policy, policy, self.frames, score)
             position.reached_target = self._settings.stop_at is not None and score >= self._settings.stop_at
         position.score = row.get("return", row.get("eval_return", position.score))
         self.ranks.led(self._folder.append_metrics, row)
         position.rows += 1
         for name, value in row.items() if self._board else ():
-            self._board.add_scalar(name, value, algorithm.frames)
+            self._board.add_scalar(name, value, self.frames)
         return position.reached_target | self._callback_stops(row)
 
     def _callback_stops(self, row: dict[str, Any]) -> bool:
@@ -172,45 +175,49 @@ class Training:
         return answer is not None and not answer
 
     def _save(self) -> None:
-        start, algorithm = time.perf_counter(), self.algorithm
-        if algorithm.frames == self._saved_frames:
+        start = time.perf_counter()
+        if self.frames == self._saved_frames:
             return
         self._require_finite_weights()
         state = {
-            "algorithm": algorithm.state_dict(),
+            "algorithm": self.algorithm._state(),
             "position": dataclasses.asdict(self.position),
             "streams": save_streams(),
         }
         self.ranks.led(self._write, with_other_ranks(state, self.ranks))
-        self._saved_frames = algorithm.frames
+        self._saved_frames = self.frames
         if self._settings.checkpoint_every is None:
             now = time.perf_counter()
             self._next_save = now + max(_SECONDS_BETWEEN_CHECKPOINTS, _WORK_PER_SAVING * (now - start))
 
     def _write(self, checkpoint: dict[str, Any]) -> None:
-        algorithm = self.algorithm
-        self._folder.save_checkpoint(checkpoint, algorithm.frames)
-        self._folder.save_policy(algorithm.policy(), algorithm.frames)
+        self._folder.save_checkpoint(checkpoint, self.frames)
+        self._folder.save_policy(self._experience._policy(self.algorithm), self.frames)
 
     def _draw(self) -> None:
         self._reporter.draw(
-            self.algorithm.frames, self.algorithm.total_frames, self.position.seconds, self.position.score
+            self.frames, self._experience._total(), self.position.seconds, self.position.score
         )
 
-    def _finite(self, figures: Mapping[str, float]) -> dict[str, float]:
-        for name, value in figures.items():
-            if not math.isfinite(value):
+    def _take(self, figures: Mapping[str, float], frames_before: int) -> None:
+        """Keep what `advance` returned for the next row of metrics."""
+        if self.frames == frames_before:  # The run would never end.
+            raise UsageError(
+                f"{type(self.algorithm).__name__}.advance must take a batch from self.experience."
+            )
+        for name, value in (figures or {}).items():
+            if not math.isfinite(value := float(value)):
                 raise self._diverged(f"{name} is {value}")
-        return dict(figures)
+            self.position.figures[name] = value
 
     def _require_finite_weights(self) -> None:
-        for name, tensor in self.algorithm.networks.state_dict().items():
-            if isinstance(tensor, torch.Tensor) and not tensor.isfinite().all():
+        for name, tensor in self.algorithm._weights().items():
+            if not tensor.isfinite().all():
                 raise self._diverged(f"the weight {name} is not finite")
 
     def _diverged(self, what: str) -> DivergedError:
         return DivergedError(
-            f"Training diverged at {self._reporter.unit} {self.algorithm.frames:,}: {what}. "
+            f"Training diverged at {self._reporter.unit} {self.frames:,}: {what}. "
             f"{self._folder.path} keeps its last good checkpoint. "
             "Try a lower --lr or --max-grad-norm, and check the scale of the rewards."
         )
@@ -220,5 +227,5 @@ class Training:
             return contextlib.nullcontext()
         from torch.utils.tensorboard import SummaryWriter
 
-        self._board = SummaryWriter(self._folder.path / "tensorboard", purge_step=self.algorithm.frames + 1)
+        self._board = SummaryWriter(self._folder.path / "tensorboard", purge_step=self.frames + 1)
         return self._board

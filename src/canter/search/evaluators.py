@@ -11,7 +11,8 @@ from torch import nn
 
 from canter.core.arrays import to_host
 from canter.core.errors import UsageError
-from canter.fused.mlp import FusedMLP, why_not_fusable
+from canter.modules.kernels.layers import why_not_fusable
+from canter.modules.kernels.mlp import FusedMLP
 from canter.search.game import LONGEST_GAME, Game, View, random_moves
 
 Evaluation = Callable[[np.ndarray, View], tuple[np.ndarray, np.ndarray]]

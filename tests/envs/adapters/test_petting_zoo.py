@@ -9,7 +9,7 @@ from gymnasium import spaces
 from canter.collectors import Collector, MultiSyncCollector
 from canter.core.errors import EnvOutputError, UsageError
 from canter.envs import ParallelEnv, PettingZooWrapper, RewardSum, SerialEnv, check_env_specs
-from canter.runs.families.petting_zoo_ids import make_registered
+from canter.sources.petting_zoo_ids import make_registered
 from tests import toy_teams
 from tests.toy_teams import Counters, Cues
 

@@ -1,5 +1,6 @@
 """Transforms, for envs and for stored data."""
 
+from canter.envs.base import EnvBase
 from canter.envs.transforms.actions import ActionDiscretizer, ActionMask, FrameSkipTransform
 from canter.envs.transforms.base import ArrayTransform, Transform
 from canter.envs.transforms.compose import Compose
@@ -8,9 +9,11 @@ from canter.envs.transforms.env import TransformedEnv
 from canter.envs.transforms.episodes import InitTracker, RewardSum, StepCounter
 from canter.envs.transforms.frames import CatFrames
 from canter.envs.transforms.pixels import GrayScale, Resize, ToTensorImage
-from canter.envs.transforms.recurrent import TensorDictPrimer
+from canter.envs.transforms.recurrent import TensorDictPrimer, with_policy_state
 from canter.envs.transforms.scaling import ObservationNorm, RewardClipping, RewardScaling
 from canter.envs.transforms.vecnorm import VecNorm
+
+EnvBase._transformed_kind, EnvBase._with_policy_state = TransformedEnv, with_policy_state
 
 __all__ = [
     "ActionDiscretizer",

@@ -1,16 +1,13 @@
 """Where a transform finds its keys: in an env's specs, and in stored data."""
 
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tensordict import TensorDictBase
 
 from canter.core.errors import UsageError, suggest
 from canter.core.record import Key, as_key, as_keys, next_key
 from canter.envs.base import EnvBase
-
-if TYPE_CHECKING:
-    from canter.envs.transforms.base import Transform
 
 OUTPUTS, INPUTS = ("observation", "reward", "done"), ("action", "state")
 
@@ -24,7 +21,7 @@ def key_pairs(in_keys: Any, out_keys: Any) -> tuple[list[Key], list[Key]]:
     return sources, targets
 
 
-def live_key_pairs(transform: "Transform") -> Iterator[tuple[Key, Key]]:
+def live_key_pairs(transform: Any) -> Iterator[tuple[Key, Key]]:
     """The transform's keys in an env, where a key stands for its twin under `next` as well."""
     for source, target in zip(transform.in_keys, transform.out_keys, strict=True):
         if source[0] != "next":
@@ -33,7 +30,7 @@ def live_key_pairs(transform: "Transform") -> Iterator[tuple[Key, Key]]:
             raise UsageError(f"In an env, {type(transform).__name__} takes {plain!r} in place of {source!r}.")
 
 
-def stored_key_pairs(transform: "Transform", data: TensorDictBase) -> Iterator[tuple[Key, Key]]:
+def stored_key_pairs(transform: Any, data: TensorDictBase) -> Iterator[tuple[Key, Key]]:
     """The transform's keys in stored data, where a reward is found under `next`."""
     for source, target in zip(transform.in_keys, transform.out_keys, strict=True):
         if source in data:
@@ -44,7 +41,7 @@ def stored_key_pairs(transform: "Transform", data: TensorDictBase) -> Iterator[t
             yield next_key(source), next_key(target)
 
 
-def require_keys(transform: "Transform", keys: Sequence[Key], known: Sequence[Key]) -> None:
+def require_keys(transform: Any, keys: Sequence[Key], known: Sequence[Key]) -> None:
     for key in keys:
         if key not in known:
             hint = suggest(str(key), map(str, known))
@@ -55,7 +52,7 @@ def spec_keys(env: EnvBase, kinds: Sequence[str], leaves_only: bool = True) -> l
     return [key for kind in kinds for key in getattr(env, f"full_{kind}_spec").keys(True, leaves_only)]
 
 
-def find_spec(transform: "Transform", env: EnvBase, key: Key, kinds: Sequence[str]) -> tuple[str, Any]:
+def find_spec(transform: Any, env: EnvBase, key: Key, kinds: Sequence[str]) -> tuple[str, Any]:
     """The first of `kinds` that has `key`, and its spec."""
     require_keys(transform, [key], spec_keys(env, kinds, leaves_only=False))
     groups = ((kind, getattr(env, f"full_{kind}_spec")) for kind in kinds)

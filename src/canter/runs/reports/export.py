@@ -17,13 +17,14 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
-from canter.algorithms.common.policy import Policy
 from canter.core import arrays
 from canter.core.atomic import atomic_write
 from canter.core.errors import UsageError, import_extra
+from canter.core.outputs import checked_output
 from canter.core.record import Key
-from canter.runs.agent import Agent, load
-from canter.runs.outputs import checked_output
+from canter.runs.agents.base import Agent
+from canter.runs.loading import load
+from canter.training.networks.policy import Policy
 
 _EXAMPLE_ROWS = 2  # The exporter would take a size of 1 for a constant.
 _NOISY_LOGGERS = ("torch.onnx", "torch.export", "torch._export", "torch.fx", "onnxscript", "onnx_ir")
@@ -106,7 +107,7 @@ def _ports(policy: Policy) -> tuple[list[Port], list[Port]]:
     if len(policy.input_keys) - bool(policy.actor.memory) > len(given):
         given.append((bool, (interface.actions.size,)))
     for side in (given, taken) if policy.actor.memory else ():
-        side.append((np.float32, (1, policy.actor.memory_size)))
+        side.append((np.float32, (1, policy.actor.width)))
     names = _identifiers([*policy.input_keys, *policy.output_keys])
     ports = [
         Port(name, np.dtype(dtype).name, tuple(shape))

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from canter.algorithms.registry import ALGORITHMS
 from canter.core.atomic import atomic_write
 from canter.core.errors import UsageError, import_extra
-from canter.runs.outputs import checked_output
+from canter.core.outputs import checked_output
+from canter.runs.catalogue import algorithm_class
 from canter.runs.reports.curves import Curve, learning_curves
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
@@ -72,7 +72,7 @@ def _draw_panel(axes: Any, curves: list[Curve], labels: list[str], x: str) -> No
         if not whole.all():
             axes.plot(curve.x, curve.middle, ls=":", lw=1.2, **style)
         axes.fill_between(curve.x, curve.low, curve.high, color=style["color"], alpha=0.18, lw=0)
-    unit = ALGORITHMS[curves[0].config.algorithm].unit
+    unit = algorithm_class(curves[0].config.algorithm).Experience._unit
     axes.set_xlabel("seconds of training" if x == "seconds" else f"{unit}s")
     axes.set_ylabel(" or ".join(dict.fromkeys(curve.metric for curve in curves)))
     axes.set_title(curves[0].config.env, loc="left", fontweight="bold")

@@ -1,1 +1,0 @@
-"""The CPU learner for small MLPs: BLAS products, numba for the rest, no autograd. Import from its modules."""

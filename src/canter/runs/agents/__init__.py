@@ -1,0 +1,1 @@
+"""Trained agents, one kind for each kind of source."""

@@ -1,0 +1,142 @@
+"""The agent of an algorithm that acts in an env."""
+
+import contextlib
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+
+from canter.core.arrays import to_host
+from canter.core.errors import EnvOutputError, UsageError
+from canter.core.record import Record, to_array, to_tensor
+from canter.runs.agents.base import Agent
+from canter.runs.config import RunConfig
+from canter.runs.folder import RunFolder
+from canter.sources.base import summary
+from canter.sources.envs.atari_frames import AtariFrames
+from canter.sources.envs.datasets import open_source
+from canter.sources.envs.evaluation import episode_returns
+from canter.sources.envs.recording import recording
+from canter.sources.envs.video import film, without_display
+from canter.training.networks.policy import Policy
+from canter.training.spaces.interface import Interface
+
+
+class EnvAgent(Agent):
+    policy: Policy
+    _remedy = " Call agent.act(observation)."
+    _opener = staticmethod(open_source)
+
+    @staticmethod
+    def _make_policy(kind: Any, settings: Any, interface: dict[str, Any]) -> Policy:
+        return untrained_policy(kind, settings, Interface.from_json(interface))
+
+    def __init__(self, policy: Policy, folder: RunFolder, config: RunConfig) -> None:
+        super().__init__(policy, folder, config)
+        self.reset()
+
+    def reset(self, rows: Any = None) -> None:
+        if rows is None:
+            self._carried: Record = {}  # From one step to the next: a memory, or the noise of exploring.
+            self._frames = (
+                AtariFrames(self.policy.interface.observation_space) if self.policy.interface.atari else None
+            )
+            return
+        ended = np.atleast_1d(np.asarray(rows, bool))
+        memory = self._carried.get("recurrent_state")
+        if not np.isin(rows, (0, 1)).all() or (memory is not None and ended.shape != memory.shape[:1]):
+            raise UsageError(
+                f"reset() takes one flag for each env, such as terminated | truncated: got {rows}."
+            )
+        for state in (state for state in self._carried.values() if len(state) == len(ended)):
+            state[torch.from_numpy(ended)] = 0
+        if self._frames:
+            self._frames.forget(ended)
+
+    @torch.no_grad()
+    def act(self, observation: Any, *, mask: Any = None, deterministic: bool = True) -> Any:
+        interface = self.policy.interface
+        step, batched = self._encode(self._frames.stacked(observation) if self._frames else observation)
+        features = interface.features({key: to_tensor(array) for key, array in step.items()})
+        rows = len(next(iter(features.values())))
+        if mask is not None:
+            features["action_mask"] = self._checked_mask(mask, rows)
+        elif interface.mask_key and "action_mask" not in features:
+            warnings.warn(
+                "This agent learned with the env's mask of legal actions: pass it as mask=.", stacklevel=3
+            )
+        if memory := self.policy.actor.memory:
+            state = self._carried.setdefault("recurrent_state", torch.zeros(rows, 1, memory.gru.hidden_size))
+            if len(state) != rows:
+                raise UsageError(f"The agent remembers {len(state)} envs, not {rows}. Call reset() first.")
+        features |= {key: state for key, state in self._carried.items() if len(state) == rows}
+        acted = self.policy.act(features, explore=not deterministic)
+        self._carried = {key[1]: state for key, state in acted.items() if not isinstance(key, str)}
+        action = to_array(acted["action"])
+        if interface.one_hot_action:
+            return np.eye(interface.actions.size, dtype=np.int64)[action if batched else action[0]]
+        codec, actions = interface.action_codec, interface.actions(action)
+        return codec.decode_batch(actions) if batched else codec.decode(actions)[0]
+
+    def _encode(self, observation: Any) -> tuple[Record, bool]:
+        """The observation as a record, and whether it was a batch."""
+        interface = self.policy.interface
+        codec, space = interface.observation_codec, interface.observation_space
+        if isinstance(observation, torch.Tensor):
+            observation = to_host(observation)
+        if (
+            isinstance(observation, tuple)
+            and len(observation) == 2
+            and isinstance(observation[1], dict)
+            and not isinstance(space, spaces.Tuple)
+        ):
+            raise UsageError("env.reset() returns (observation, info): pass the observation alone.")
+        readings = [
+            (lambda: codec.encode([observation]), False),
+            (lambda: codec.encode_batch(observation), True),
+        ]
+        if isinstance(observation, list):
+            readings.insert(1, (lambda: codec.encode(observation), True))
+        for read, batched in readings:
+            try:
+                step = read()
+            except (EnvOutputError, TypeError, IndexError):
+                continue
+            if key := interface.features.misfit(step):
+                raise UsageError(f"The observation's {key!r} is not finite, or is outside {space}.")
+            return step, batched
+        found = (
+            f"shape {list(observation.shape)}" if hasattr(observation, "shape") else repr(observation)[:80]
+        )
+        raise UsageError(f"The agent takes an observation of {space}, or a batch of them, but got {found}.")
+
+    def _checked_mask(self, mask: Any, rows: int) -> torch.Tensor:
+        actions, legal = self.policy.interface.actions, np.atleast_2d(np.asarray(mask, bool))
+        if not actions.discrete:
+            raise UsageError("mask= is for discrete actions, and this agent's are continuous.")
+        if legal.shape not in ((1, actions.size), (rows, actions.size)) or not legal.any(1).all():
+            raise UsageError(
+                f"mask= needs {actions.size} flags for each observation, at least one of them true."
+            )
+        return torch.tensor(legal).expand(rows, -1)
+
+    def _evaluate(
+        self, open_source: Callable[[], Any], episodes: int, seed: int, record: str | None, video: Any
+    ) -> dict[str, Any]:
+        with without_display() if video else contextlib.nullcontext():
+            source = open_source().real_env()
+            if video:
+                film(self.policy, source, video, seed)
+        if record is None:
+            return source.evaluate(self.policy, episodes, seed)
+        with recording(record, source, self.config.algorithm) as recorder:
+            return summary(
+                episode_returns(self.policy, source.with_exact_rewards(), episodes, seed, recorder)
+            )
+
+
+def untrained_policy(kind: Any, settings: Any, interface: Interface) -> Policy:
+    return Policy(interface, kind.make_actor(settings, interface), settings.normalize_observations)

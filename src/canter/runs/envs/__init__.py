@@ -1,1 +1,0 @@
-"""Runs in the envs or on the datasets of one agent."""

@@ -1,1 +1,0 @@
-"""Runs on what is no env of one agent: board games, teams and prompts."""

@@ -1,0 +1,63 @@
+"""What a run trains on."""
+
+import statistics
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from canter.training.experience.base import Experience
+
+PYTHON_CALLABLE = "<callable>"  # The name of an env that a run cannot make again by itself.
+PYTHON_OBJECT = "<object>"  # A `network` or a `reward` that the run cannot import by itself.
+
+Env = str | Callable[..., Any]
+
+
+class Needs(NamedTuple):
+    threads: int
+    memory: list[tuple[int, str]]  # Roughly the bytes of each large thing, and the flags that set them.
+
+
+class Source(ABC):
+    """Envs, a dataset, a game or a file of prompts. `runs/planning.py` asks it how a run must be set up."""
+
+    name: str  # As ENV, from which `resume` opens it again.
+    rows_per_env = 1
+
+    @property
+    def preset_name(self) -> str:
+        return self.name
+
+    @property
+    def can_evaluate(self) -> bool:
+        return True
+
+    def defaults(self, kind: Any) -> dict[str, Any]:
+        """What suits this source better than the plain defaults of the settings' class `kind`."""
+        return {}
+
+    @abstractmethod
+    def wants_gpu(self, settings: Any) -> bool:
+        """Whether `--device auto` takes one. A small MLP is quicker on the CPU."""
+
+    def fitted(self, settings: Any) -> Any:
+        """`settings`, whose device is chosen, with whatever was left to this source. Raises for what cannot work."""
+        return settings
+
+    @abstractmethod
+    def needs(self, settings: Any) -> Needs: ...
+
+    def note(self, settings: Any) -> str | None:
+        """What a user should know of what the run trains on."""
+        return None
+
+    @abstractmethod
+    def make_experience(self, settings: Any) -> Experience: ...
+
+    @abstractmethod
+    def evaluate(self, policy: Any, episodes: int, seed: int) -> dict[str, Any]:
+        """The `summary` of the policy's returns, and perhaps further figures, which are logged beside them."""
+
+
+def summary(returns: Sequence[float]) -> dict[str, Any]:
+    return {"return": statistics.fmean(returns), "std": statistics.pstdev(returns), "episodes": len(returns)}

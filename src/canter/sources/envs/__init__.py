@@ -1,0 +1,1 @@
+"""The envs and the datasets of one agent."""

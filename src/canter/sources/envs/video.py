@@ -1,0 +1,192 @@
+"""Films one episode of a policy."""
+
+import contextlib
+import ctypes.util
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from canter.collectors.flat import FlatCollector
+from canter.core import arrays
+from canter.core.atomic import atomic_write
+from canter.core.environment import default_variables
+from canter.core.errors import MissingExtraError, UsageError, import_extra
+from canter.core.outputs import checked_output
+from canter.core.process_streams import private_streams
+from canter.envs.adapters.gym_env import make_gymnasium
+from canter.sources.envs.adoption import adopt
+from canter.sources.envs.atari_frames import AtariFrames
+from canter.sources.envs.evaluation import acting, evaluation_env, require_same_interface
+from canter.sources.envs.source import EnvSource
+from canter.sources.user_code import users_code
+from canter.training.networks.policy import Policy
+
+_DEFAULT_FPS = 30
+_FASTEST_GIF = 50  # Browsers slow down a GIF with more frames a second.
+_SHORTEST_SIDE = 256  # Smaller frames are enlarged by a whole factor.
+_ALE_OPTIONS = ("repeat_action_probability", "full_action_space", "max_num_frames_per_episode")
+_REMEDY = 'Its render() must return a uint8 [height, width, 3] image under render_mode="rgb_array".'
+
+
+def checked_video(file: str | os.PathLike[str]) -> Path:
+    _ffmpeg()
+    return checked_output(file, (".mp4", ".gif"))
+
+
+def without_display() -> contextlib.AbstractContextManager[None]:
+    """Renderers that start in this block need no screen and no sound card. The user's own choices stand."""
+    wanted = {"SDL_AUDIODRIVER": "dummy", "PYGAME_HIDE_SUPPORT_PROMPT": "1"}
+    if sys.platform == "linux" and not (os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY")):
+        wanted["SDL_VIDEODRIVER"] = "dummy"
+        if found := next(filter(ctypes.util.find_library, ("EGL", "OSMesa")), None):
+            wanted["MUJOCO_GL"] = found.lower()
+    return default_variables(wanted)
+
+
+def film(policy: Policy, source: EnvSource, path: Path, seed: int) -> None:
+    """Write the first episode of an evaluation with this seed."""
+    require_same_interface(policy.interface, source)
+    with private_streams(seed):
+        with users_code(f"Making {source.name} to render"):
+            rendered = _AtariGame(source) if source.interface.atari else _rendering(source)
+            base, _ = adopt(rendered, source.interface.mask_key is not None)
+        with base:
+            collector = FlatCollector(evaluation_env(base, policy, source, seed))
+            fps = getattr(rendered, "metadata", {}).get("render_fps") or _DEFAULT_FPS
+            write_video(_frames(policy, collector, rendered, source.name), path, fps)
+
+
+def write_video(frames: Iterable[np.ndarray], path: Path, fps: float) -> None:
+    """Encode `[height, width, 3]` frames as they come, so that only one is ever in memory."""
+    frames, as_gif = iter(frames), path.suffix.lower() == ".gif"
+    first = next(frames)
+    height, width, _ = first.shape
+    factor = -(-_SHORTEST_SIDE // min(height, width))
+    scale = f"scale=iw*{factor}:ih*{factor}:flags=neighbor"
+    raw = ["-f", "rawvideo", "-pix_fmt", "rgb24", "-s", f"{width}x{height}", "-r", str(fps), "-i", "-"]
+
+    def checked() -> Iterator[bytes]:
+        yield first.tobytes()
+        for frame in frames:
+            if frame.shape != first.shape:
+                raise UsageError(
+                    f"The env rendered {list(first.shape)} and then {list(frame.shape)}: keep one size."
+                )
+            yield frame.tobytes()
+
+    with tempfile.TemporaryDirectory() as folder:
+        if as_gif:  # Its palette depends on all frames, which wait on disk.
+            slowed = f"{scale},fps={min(fps, _FASTEST_GIF)}" if fps > _FASTEST_GIF else scale
+            _encode([*raw, "-vf", slowed, "-c:v", "qtrle", "frames.mov"], folder, checked())
+            _encode(["-i", "frames.mov", "-vf", "palettegen", "-update", "1", "palette.png"], folder)
+            use = "paletteuse=dither=none:diff_mode=rectangle"
+            _encode(["-i", "frames.mov", "-i", "palette.png", "-lavfi", use, "video.gif"], folder)
+        else:  # The pixel format that every player shows, which needs even sides.
+            even = f"{scale},pad=ceil(iw/2)*2:ceil(ih/2)*2"
+            playable = ["-c:v", "libx264", "-pix_fmt", "yuv420p", "-crf", "18", "-movflags", "+faststart"]
+            _encode([*raw, "-vf", even, *playable, "video.mp4"], folder, checked())
+        with Path(folder, f"video{path.suffix.lower()}").open("rb") as video, atomic_write(path) as file:
+            shutil.copyfileobj(video, file)
+
+
+def _ffmpeg() -> str:
+    try:
+        return import_extra("imageio_ffmpeg", "video").get_ffmpeg_exe()
+    except RuntimeError:
+        raise UsageError("--video needs the ffmpeg program on this platform. Install it.") from None
+
+
+def _encode(arguments: list[str], folder: str, data: Iterable[bytes] = ()) -> None:
+    log = Path(folder, "log")
+    with log.open("wb") as errors:
+        command = [_ffmpeg(), "-loglevel", "error", *arguments]
+        process: Any = subprocess.Popen(command, cwd=folder, stdin=subprocess.PIPE, stderr=errors)
+        with contextlib.suppress(BrokenPipeError), process:  # If it stopped reading, its log says why.
+            for chunk in data:
+                process.stdin.write(chunk)
+    if process.wait():
+        raise UsageError(f"ffmpeg could not write the video: {log.read_text(errors='replace').strip()}")
+
+
+def _frames(policy: Policy, collector: FlatCollector, rendered: Any, name: str) -> Iterator[np.ndarray]:
+    act, ended = acting(policy), False
+    collector.state = collector.env._reset_rows(np.ones(collector.env._batch_rows, bool), {})
+    yield _picture(rendered, name)
+    while not ended:
+        ended = collector.collect(act, 1)["next", "done"].flat[0]
+        yield _picture(rendered, name)
+
+
+def _picture(env: Any, name: str) -> np.ndarray:
+    with users_code(f"Rendering {name}"):
+        try:
+            frame = env.render() if hasattr(env, "render") else None
+        except NotImplementedError:
+            frame = None
+        except gymnasium.error.DependencyNotInstalled as error:
+            raise MissingExtraError(f"Rendering {name}", "video") from error
+        except Exception as error:
+            if "mujoco" not in type(getattr(env, "unwrapped", env)).__module__:
+                raise
+            raise UsageError(
+                f"MuJoCo cannot render: {error}. Without a display it needs the EGL or OSMesa library."
+            ) from error
+    if isinstance(frame, tuple | list) and frame and np.ndim(frame[0]) == 3:  # One for each env of a batch.
+        frame = frame[0]
+    frame = arrays.to_host(frame) if hasattr(frame, "ndim") else np.empty((0, 0, 0))
+    frame = frame[0] if frame.ndim == 4 else frame
+    if frame.ndim != 3 or frame.shape[2] not in (3, 4) or frame.dtype != np.uint8:
+        raise UsageError(f"{name} cannot render, so there can be no --video. {_REMEDY}")
+    return frame[..., :3]
+
+
+def _rendering(source: EnvSource) -> Any:
+    """The env, set to render images if it says that it can."""
+    env = source.make_raw()
+    modes = getattr(env, "metadata", {}).get("render_modes", ())
+    if "rgb_array" not in modes or getattr(env, "render_mode", None) == "rgb_array":
+        return env
+    try:
+        remade = source.make_raw(render_mode="rgb_array")
+    except TypeError:  # The maker takes no mode. Most envs read theirs only when they render.
+        env.unwrapped.render_mode = "rgb_array"
+        return env
+    env.close()
+    return remade
+
+
+class _AtariGame(gymnasium.Wrapper):
+    """One game, preprocessed as ALE's vector env does it, which shows no screens itself."""
+
+    def __init__(self, source: EnvSource) -> None:
+        options = {name: source.env_args[name] for name in _ALE_OPTIONS if name in source.env_args}
+        super().__init__(make_gymnasium(source.preset_name, frameskip=1, render_mode="rgb_array", **options))
+        self.observation_space = source.interface.observation_space
+        self._repeats = source.env_args.get("frameskip", 4)
+        self.metadata = {**self.metadata, "render_fps": 60 / self._repeats}
+
+    def reset(self, **options: Any) -> tuple[Any, dict[str, Any]]:
+        self._stack = AtariFrames(self.observation_space)
+        self._screen, info = self.env.reset(**options)
+        if "FIRE" in (meanings := self.env.get_wrapper_attr("get_action_meanings")()):
+            self._screen, *_, info = self.env.step(meanings.index("FIRE"))
+        return self._stack.stacked(self._screen), info
+
+    def step(self, action: Any) -> Any:
+        total, screens = 0.0, []
+        for _ in range(self._repeats):
+            screen, reward, terminated, truncated, info = self.env.step(action)
+            total += float(reward)
+            screens.append(screen)
+            if terminated or truncated:
+                break
+        self._screen = screens[-1]
+        return self._stack.stacked(np.max(screens[-2:], 0)), total, terminated, truncated, info

@@ -1,0 +1,159 @@
+"""A team in a PettingZoo env, as the ENV of a run."""
+
+import functools
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from canter.core.errors import UsageError
+from canter.core.process_streams import private_streams
+from canter.core.record import Record
+from canter.core.seeding import derive_seed
+from canter.envs import EnvBase, ParallelEnv, PettingZooWrapper, SerialEnv, StepCounter
+from canter.envs.adapters.petting_zoo import as_parallel
+from canter.envs.adapters.spaces import SpaceCodec
+from canter.sources.base import PYTHON_CALLABLE, Env, Needs, Source, summary
+from canter.sources.envs.evaluation import LONGEST_EPISODE, acting, ended_episodes, fixed_shares
+from canter.sources.machine import needs_of_envs
+from canter.sources.petting_zoo_ids import make_registered, registered_id
+from canter.sources.user_code import import_callable, is_import_path, users_code
+from canter.training.experience.team import Team, earned
+from canter.training.networks.policy import TeamPolicy
+from canter.training.spaces.features import Features
+from canter.training.spaces.roster import Group, Roster
+
+_MOST_EVALUATION_ENVS = 10
+
+
+class _TeamEnv(PettingZooWrapper):
+    _index_observations = True  # As `Features` takes them.
+
+
+class TeamSource(Source):
+    def __init__(self, name: str, maker: Callable[..., Any], settings: Mapping[str, Any]) -> None:
+        self.name = name
+        self._make = functools.partial(
+            _make_env, name, maker, dict(settings.get("env_args", {})), settings.get("share_params", True)
+        )
+        with self._make() as env:
+            self.roster = Roster([Group.of(group, settings.get("action_mask", True)) for group in env.groups])
+            self._has_state = _has_vector_state(env)
+        self._has_images = any(group.interface.has_images for group in self.roster.groups)
+
+    @property
+    def preset_name(self) -> str:
+        return re.sub(r"-v\d+$", "", self.name)
+
+    def defaults(self, kind: Any) -> dict[str, Any]:
+        interfaces = [group.interface for group in self.roster.groups]
+        # A rare one-hot would be scaled far out of range.
+        defaults: dict[str, Any] = (
+            {"normalize_observations": False}
+            if all(each.features.all_discrete for each in interfaces)
+            else {}
+        )
+        for_images = {"hidden": (), "num_envs": 4, "epochs": 4, "lr": 5e-4, "critic": "independent"}
+        return defaults | for_images if self._has_images else defaults
+
+    def wants_gpu(self, settings: Any) -> bool:
+        return self._has_images or bool(settings.network)
+
+    def fitted(self, settings: Any) -> Any:
+        if self._has_images and settings.critic == "central" and not self._has_state:
+            raise UsageError(
+                "A central critic reads the env's state() or the agents' vectors, and cannot read their images. "
+                "Give the env a state() with a state_space of vectors, or use --critic independent."
+            )
+        return settings
+
+    def needs(self, settings: Any) -> Needs:
+        step = sum(len(group.agents) * (group.interface.features.nbytes + 16) for group in self.roster.groups)
+        widths = [step // 4, *settings.hidden, 1]  # Of a central critic, which is the widest network.
+        threads, memory = needs_of_envs(settings, widths, self._has_images, settings.num_envs)
+        rollout = 6 * step * settings.num_envs * settings.rollout_steps
+        return Needs(threads, [(rollout, "--num-envs or --rollout-steps"), *memory])
+
+    def note(self, settings: Any) -> str:
+        return f"Groups: {', '.join(f'{group.name} ({len(group.agents)})' for group in self.roster.groups)}."
+
+    def make_batch(self, rows: int, workers: int = 0, state: bool = False) -> EnvBase:
+        make = functools.partial(self._make, state)
+        return ParallelEnv(rows, make, num_processes=min(workers, rows)) if workers else SerialEnv(rows, make)
+
+    def make_experience(self, settings: Any) -> Team:
+        state = self._has_state and settings.critic == "central"
+        return Team(self.make_batch(settings.num_envs, settings.workers, state), self.roster, settings)
+
+    def evaluate(self, policy: TeamPolicy, episodes: int, seed: int) -> dict[str, Any]:
+        """An episode's return is the mean over all agents. With several groups, each has a figure too."""
+        if policy.interface != self.roster:
+            raise UsageError(
+                f"The agent plays {_described(policy.interface)}, but {self.name} has {_described(self.roster)}."
+            )
+        groups = self.roster.groups
+        with private_streams(seed), self.make_batch(min(episodes, _MOST_EVALUATION_ENVS)) as base:
+            env = base.append_transform(StepCounter(LONGEST_EPISODE))
+            env.set_seed(derive_seed(seed, "evaluation"))
+            returns = _returns(policy, env, episodes)
+        result = summary(np.average(returns, 1, [len(group.agents) for group in groups]).tolist())
+        own = zip(groups, returns.mean(0).tolist(), strict=True) if len(groups) > 1 else ()
+        return result | {f"eval_return/{group.name}": mean for group, mean in own}
+
+
+def open_source(env: Env, settings: Mapping[str, Any]) -> TeamSource:
+    if callable(env):
+        return TeamSource(PYTHON_CALLABLE, env, settings)
+    if env == PYTHON_CALLABLE:
+        raise UsageError("This run was given its env as a Python callable. Pass that again, as env=.")
+    if isinstance(env, str) and env.startswith("pettingzoo:"):
+        env_id = registered_id(env.removeprefix("pettingzoo:"))
+        return TeamSource(f"pettingzoo:{env_id}", functools.partial(make_registered, env_id), settings)
+    if isinstance(env, str) and is_import_path(env):
+        return TeamSource(env, import_callable(env), settings)
+    raise UsageError(
+        "mappo takes pettingzoo:ID, such as pettingzoo:simple_spread, or a module:callable or function that "
+        f"makes a PettingZoo parallel env: got {env}. For a single agent, use ppo."
+    )
+
+
+def _make_env(name: str, maker: Any, env_args: dict[str, Any], share: bool, state: bool = False) -> _TeamEnv:
+    with users_code(f"Making {name}" + " with these --env-args" * bool(env_args)):
+        env = as_parallel(maker(**env_args))
+        groups = None if share else {str(agent): [agent] for agent in env.possible_agents}
+        return _TeamEnv(env, state, groups, use_mask=True, done_on_any=False)
+
+
+def _has_vector_state(env: _TeamEnv) -> bool:
+    try:
+        space, _ = env.state_space, env.state()
+        return not Features(SpaceCodec(space, "state", True).spec.leaves(), None).image_scales
+    except (AttributeError, NotImplementedError, UsageError):  # The last, for a space with no fixed shape.
+        return False
+
+
+def _described(roster: Roster) -> str:
+    return "; ".join(
+        f"{', '.join(group.agents)} observing {group.interface.observation_space['observation']} and acting in "  # type: ignore[index]
+        f"{group.interface.action_space['action']}{' with a mask' * bool(group.interface.mask_key)}"  # type: ignore[index]
+        for group in roster.groups
+    )
+
+
+def _returns(policy: TeamPolicy, env: EnvBase, episodes: int) -> np.ndarray:
+    """`[episodes, groups]`, each the mean over the group's agents."""
+    groups, policies = policy.interface.groups, [acting(own) for own in policy.groups]
+
+    def act(step: Record) -> Record:
+        actions: Record = {}
+        for group, choose in zip(groups, policies, strict=True):
+            actions |= group.env_actions(
+                choose(group.features(step, step[group.name, "mask"].ravel()))["action"]
+            )
+        return actions
+
+    def rewards(steps: Record) -> np.ndarray:
+        return np.concatenate([earned(steps, group.name).mean(2) for group in groups], 2)
+
+    return fixed_shares(ended_episodes(env, act, rewards), env._batch_rows, episodes)

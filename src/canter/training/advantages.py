@@ -1,0 +1,79 @@
+"""How much better each collected action was than its critic expected."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from canter.collectors.remote import POLICY_VERSION
+from canter.core.arrays import to_host
+from canter.core.record import Record, wrap
+from canter.objectives.keys import MASK_KEY
+from canter.objectives.statistics import log_prob
+from canter.objectives.step import Step
+from canter.objectives.value import GAE
+from canter.objectives.value.functional import vtrace_advantage_estimate
+from canter.training.networks.acting import Forward, evaluating
+from canter.training.networks.critics import Critic
+from canter.training.rows import Rows
+
+_OUTCOME = (("next", "reward"), ("next", "done"), ("next", "terminated"))
+
+
+class Advantages:
+    """Called on a collected batch, it returns that with an "advantage" and a "value_target" by `GAE`.
+
+    A batch that older weights collected, as Ray actors do, is corrected by V-trace instead.
+
+    Attributes:
+        explained_variance: the share of the last batch's value targets that the critic foresaw.
+    """
+
+    def __init__(self, critic: Critic, gamma: float, lmbda: float) -> None:
+        self._actor = vars(critic)["_actor"]
+        self._values = Forward(self._actor, critic, critic._further)
+        self._gae = GAE(gamma=gamma, lmbda=lmbda, value_network=None)
+        self.explained_variance = 0.0
+
+    def __call__(self, batch: Record) -> Record:
+        done = batch["next", "done"]
+        value = self._values.over(batch).reshape(done.shape)
+        # A step's next value is the following step's own, except where the episode or the batch ends.
+        next_value, ends = np.roll(value, -1, -2), done[..., 0].copy()
+        ends[..., -1] = True
+        next_value[ends] = self._values.over(batch, following=ends)
+        if POLICY_VERSION in batch:
+            batch = batch | self._corrected(batch, value, next_value)
+        else:
+            steps = {"state_value": value, ("next", "state_value"): next_value} | {
+                k: batch[k] for k in _OUTCOME
+            }
+            estimates = self._gae(wrap(steps, done.shape[:-1]))
+            batch = batch | {key: estimates[key].numpy() for key in self._gae.out_keys}
+        advantage, target = (batch[key][batch.get(MASK_KEY, ...)] for key in self._gae.out_keys)
+        if target.size:
+            self.explained_variance = 1 - float(advantage.var()) / (float(target.var()) + 1e-12)
+        return batch
+
+    def _corrected(self, batch: Record, value: np.ndarray, next_value: np.ndarray) -> Record:
+        """V-trace with c = λρ (Espeholt et al., 2018, remark 2). The update goes on as if these weights had acted."""
+        log_pi, log_mu = self._log_probs(batch)[..., None], batch["action_log_prob"][..., None]
+        trace: Any = self._gae.lmbda * np.exp(np.minimum(log_pi - log_mu, 0))
+        outcome = (batch[key] for key in _OUTCOME)
+        target = vtrace_advantage_estimate(
+            self._gae.gamma, log_pi, log_mu, value, next_value, *outcome, c_thresh=trace
+        )[1]
+        return {"advantage": target - value, "value_target": target, "action_log_prob": log_pi[..., 0]}
+
+    @torch.no_grad()
+    def _log_probs(self, batch: Record) -> np.ndarray:
+        actor, policy = self._actor, self._actor.module()
+        keys = [key for key in (*actor._input_keys, "is_init", "action", "action_mask") if key in batch]
+        rows, device, parts = Rows(batch, {key: key for key in keys}), next(actor.parameters()).device, []
+        with evaluating(actor):
+            for chosen in rows.chunks(np.arange(rows.count)):
+                steps = wrap(chosen, [len(chosen["action"])], device)
+                parts.append(
+                    to_host(log_prob(Step(steps).distribution(policy), steps["action"], steps.shape))
+                )
+        return np.concatenate(parts).reshape(batch["action_log_prob"].shape)

@@ -1,0 +1,53 @@
+"""The replay buffer of a run, which holds steps as the env gave them and each image once."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+
+from canter.core.record import Key, Record
+from canter.data import LazyTensorStorage, MultiStep, ReplayBuffer
+from canter.data.samplers.episodes import DONE, TRAJ_IDS
+
+_BYTES_BESIDE_FEATURES = 64  # The reward, the flags, the priority and the numbers of shared frames.
+_ONLY_FOR_RETURNS = (DONE, TRAJ_IDS, "gamma")
+
+
+class StepBuffer(ReplayBuffer):
+    """Takes `[envs, steps]` batches, and gives samples with their `--n-step` returns."""
+
+    def __init__(self, size: int, interface: Any, settings: Any, **options: Any) -> None:
+        multi_step = MultiStep(settings.gamma, settings.n_step) if settings.n_step > 1 else None
+        storage = LazyTensorStorage(size, ndim=2, store_once=_stacked_frames(interface))
+        super().__init__(storage=storage, multi_step=multi_step, **options)
+        self._has_images, self._batch_size = interface.has_images, settings.batch_size
+
+    def keep(self, steps: Record) -> None:
+        if not self._has_images:
+            return self.extend_flat(steps)
+        with warnings.catch_warnings():  # Very short episodes share few frames, which no flag can change.
+            warnings.filterwarnings("ignore", "store_once shares few frames")
+            self.extend_flat(steps)
+
+    def draw(self, experience: Any) -> Record:
+        """A sample as a loss takes it, normalised by the present statistics of `experience`."""
+        sample = self.sample_flat(self._batch_size)  # type: ignore[arg-type]
+        for key in _ONLY_FOR_RETURNS if self._multi_step else ():
+            sample.pop(key, None)
+        return experience._as_learned(sample)
+
+
+def bytes_per_row(interface: Any) -> int:
+    """About what one step takes in a `StepBuffer`."""
+    features, actions, depths = interface.features, interface.actions, _stacked_frames(interface)
+    images = {key: int(np.prod(features.shapes[key])) * features.dtypes[key].itemsize for key in depths}
+    once = sum(images[key] // depth for key, depth in depths.items())
+    twice = features.nbytes - sum(images.values()) + actions.size * bool(interface.mask_key)
+    return (
+        once * 21 // 20 + 2 * twice + (8 if actions.discrete else 4 * actions.size) + _BYTES_BESIDE_FEATURES
+    )
+
+
+def _stacked_frames(interface: Any) -> dict[Key, int]:
+    features = interface.features
+    return {key: features.shapes[key][0] if interface.atari else 1 for key in features.image_scales}

@@ -1,0 +1,1 @@
+"""Where batches come from: envs, a team, a dataset, self-play or prompts."""

@@ -1,0 +1,66 @@
+"""What every kind of experience gives the training loop."""
+
+from typing import Any, ClassVar
+
+import numpy as np
+
+from canter.core.moments import RunningMoments
+from canter.core.ranks import ALONE
+from canter.core.record import Record
+from canter.core.seeding import derive_seed
+from canter.training.networks.policy import OBSERVATION_CLIP, OBSERVATION_EPS, Policy
+
+
+class Experience:
+    """Where an algorithm's batches come from. A source makes it, and the algorithm is handed it.
+
+    Attributes:
+        interface: the spaces.
+        frames: how much it has given so far.
+        rng: the run's NumPy generator, which is saved with it.
+    """
+
+    _unit: ClassVar[str] = "frame"  # What `frames` count.
+    _evaluations: ClassVar[int] = 0  # How many to spread over a run that has no --eval-every.
+    _ranks = ALONE
+
+    def __init__(self, interface: Any, settings: Any) -> None:
+        self.interface, self._settings, self.frames = interface, settings, 0
+        self.rng = np.random.default_rng(derive_seed(settings.seed, "algorithm"))
+        self._progress = 0.0  # The share of the run that was over when the last batch began.
+        self._moments: dict[str, RunningMoments] = {}  # The normalisers, which belong to what was learned.
+
+    def _total(self) -> int:
+        """The `frames` of the whole run."""
+        return self._settings.frames
+
+    def _count(self, frames: int) -> None:
+        self._progress = min(self.frames / self._total(), 1.0)
+        self.frames += frames
+
+    def _normalized(self, steps: Record, name: str = "observation") -> Record:
+        """`steps`, whose observations are replaced by what the networks now see of them."""
+        if moments := self._moments.get(name):
+            for key in steps.keys() & {"observation", ("next", "observation")}:
+                steps[key] = moments.normalize(steps[key], OBSERVATION_EPS, OBSERVATION_CLIP)
+        return steps
+
+    def _policy(self, algorithm: Any) -> Any:
+        """The algorithm's whole policy as it is now, on its own weights."""
+        return Policy.trained(self.interface, algorithm.actor, self._moments.get("observation"))
+
+    def _drain_figures(self) -> dict[str, float]:
+        """What has happened since the last row of metrics."""
+        return {}
+
+    def _state(self) -> dict[str, Any]:
+        return {"frames": self.frames, "rng": self.rng.bit_generator.state}
+
+    def _restore(self, state: dict[str, Any]) -> None:
+        """`state` has only the "frames" if it comes from another number of ranks."""
+        self.frames = state["frames"]
+        fresh = np.random.default_rng(derive_seed(self._settings.seed, f"algorithm at {self.frames}"))
+        self.rng.bit_generator.state = state.get("rng", fresh.bit_generator.state)
+
+    def _close(self) -> None:
+        pass

@@ -1,0 +1,139 @@
+"""The envs that an algorithm trains in, with their normalisers and their counts."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from canter.collectors.flat import FlatCollector, places_in
+from canter.core.errors import UsageError
+from canter.core.record import FlatPolicy, Key, Record
+from canter.core.seeding import derive_seed
+from canter.envs import Compose, EnvBase, InitTracker, TransformedEnv, VecNorm
+from canter.training.experience.base import Experience
+from canter.training.experience.episodes import EpisodeLog, RewardScaler
+from canter.training.networks.acting import Acting, evaluating
+from canter.training.networks.policy import OBSERVATION_CLIP, OBSERVATION_EPS
+from canter.training.spaces.prepared import Prepare
+
+_REWARD, _DONE = ("next", "reward"), ("next", "done")
+
+
+class Stepping(Experience):
+    """Steps an env in this process. `_sums` run along its episodes."""
+
+    _sums: list[EpisodeLog | RewardScaler]
+    _restarts = 0  # How often the running episodes were lost.
+
+    def _open(self, env: EnvBase) -> None:
+        env.set_seed(derive_seed(self._settings.seed, "env"))
+        self._collector = FlatCollector(env)
+
+    def _state(self) -> dict[str, Any]:
+        own = {"collector": self._collector.state_dict(), "sums": [part.state_dict() for part in self._sums]}
+        return super()._state() | own | {"restarts": self._restarts}
+
+    def _restore(self, state: dict[str, Any]) -> None:
+        super()._restore(state)
+        if "collector" not in state:  # The envs were in Ray actors, or in another number of ranks.
+            self._collector.env.set_seed(derive_seed(self._settings.seed, f"env at {self.frames}"))
+            return
+        restored = self._collector.load_state_dict(state["collector"])
+        self._restarts = state["restarts"] + (not restored)
+        for part, saved in zip(self._sums, state["sums"], strict=True):
+            part.load_state_dict(saved)
+            if not restored:
+                part.running[:] = 0
+
+    def _close(self) -> None:
+        self._collector.env.close()
+
+
+class Envs(Stepping):
+    """The run's `--num-envs` envs, wherever they are stepped. They count episodes and keep the normalisers."""
+
+    def __init__(self, env: EnvBase, interface: Any, settings: Any) -> None:
+        super().__init__(interface, settings)
+        self._keep_sums(env._batch_rows)
+        env = prepared(env, interface)
+        if settings.normalize_observations and interface.features.vector_size:
+            env.append_transform(normalizer := _Normalize())
+            self._moments["observation"] = normalizer._moments["observation"]
+        self._open(env)
+        self._places: list[tuple[Record, Record]] = []
+
+    def follow(self, actor: Any, steps: int) -> None:
+        """Let `actor` act in the envs, for that many `steps` of each in a batch. Call it once, in `__init__`."""
+        self._actor, self._steps = actor, steps
+        self._acting = Acting(actor, self.rng, captured=self._settings.backend == "fused")
+        if actor.memory:
+            self._collector.env.append_transform(InitTracker()).append_transform(
+                actor.memory.make_tensordict_primer()
+            )
+
+    def collect(self, **options: Any) -> Record:
+        """The next steps, as a dict of NumPy arrays of shape `[envs, steps, ...]`. `options` go to the actor's head.
+
+        Its keys are "observation" (images are "image_0" and so on), any "action_mask", "action" and what else the
+        head draws. Under `("next", key)` are what followed, "reward", "done" and "terminated". Observations and
+        rewards are normalised as the settings say, and actions are the network's: an index, or numbers around ±1.
+        """
+        if not hasattr(self, "_steps"):
+            raise UsageError("Call experience.follow(actor, steps) in __init__, before the first collect.")
+        batch = self._roll_out(options)
+        return batch | {_REWARD: self._scaler.scale(batch[_REWARD])} if self._scaler else batch
+
+    def _roll_out(self, options: dict[str, Any], policy: FlatPolicy | None = None) -> Record:
+        self._acting.options = options
+        with evaluating(self._actor):
+            return self._counted(self._collector.collect(policy or self._acting, self._steps))
+
+    def _refill(self, keys: Iterable[Key], policy: FlatPolicy | None, options: dict[str, Any]) -> Record:
+        """`_roll_out` into the arrays of the last batch, for only those `keys`, which never change."""
+        if not (self._places and self._collector.state):
+            batch = self._roll_out(options, policy)
+            self._batch = {key: batch[key].copy() for key in (*keys, _REWARD, _DONE)}
+            self._places = places_in(self._batch)
+            return batch
+        self._acting.options = options
+        with evaluating(self._actor):
+            self._collector.refill(policy or self._acting, self._places)
+        return self._counted(self._batch)
+
+    def _keep_sums(self, rows: int) -> None:
+        self._episodes = EpisodeLog(rows)
+        self._scaler = RewardScaler(rows, self._settings.gamma) if self._settings.normalize_rewards else None
+        self._sums = [self._episodes, self._scaler] if self._scaler else [self._episodes]
+        self._moments |= {"reward": self._scaler.moments} if self._scaler else {}
+
+    def _counted(self, batch: Record) -> Record:
+        reward, done = batch[_REWARD], batch[_DONE]
+        self._count(done.size * self._ranks.size)
+        self._episodes.add(reward, done)
+        if self._settings.clip_rewards:
+            reward.clip(-1, 1, out=reward)
+        if self._scaler:
+            self._scaler.observe(reward, done)
+        return batch
+
+    def _as_learned(self, raw: Record) -> Record:
+        """Steps that were kept as the env gave them, by the present statistics."""
+        if self._scaler:
+            raw[_REWARD] = self._scaler.scale(raw[_REWARD])
+        return self._normalized(raw)
+
+    def _drain_figures(self) -> dict[str, float]:
+        return self._episodes.drain()
+
+
+def prepared(env: EnvBase, interface: Any) -> TransformedEnv:
+    return TransformedEnv(env, Compose(Prepare(interface)), auto_unwrap=False)
+
+
+class _Normalize(VecNorm):
+    """Normalises `observation`, and keeps it as it was in `raw_observation`."""
+
+    def __init__(self) -> None:
+        super().__init__(["observation"], decay=1.0, eps=OBSERVATION_EPS, clip=OBSERVATION_CLIP)
+
+    def _normalize(self, record: Record, new_rows: Any) -> Record:
+        record["raw_observation"] = record["observation"]
+        return super()._normalize(record, new_rows)

@@ -1,0 +1,245 @@
+"""One update, written once in plain torch, on whichever backend the run has."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from canter.capturing import capture
+from canter.core.errors import UsageError
+from canter.core.record import Record, wrap
+
+Terms = dict[str, Tensor]
+_MAIN = "main"
+
+
+class Learner:
+    """Minimises the sum of the terms whose names start with "loss", and logs every term that is one number.
+
+    An update takes all gradients at the same weights, clips them and steps Adam. It honours `--backend`, `--lr`,
+    `--lr-schedule`, `--adam-eps` and `--max-grad-norm`, and under torchrun averages the gradients of all ranks.
+
+    Args:
+        algorithm: gives the settings, and counts the updates.
+        terms: a `Loss`, or another function from a TensorDict and the flags of `step` to named terms.
+        weights: what to train; by default every weight that `algorithm` holds by now.
+        groups: by name, some of those weights and their own learning rate (None for `--lr`). Each group is
+            clipped by itself, unless it is one number.
+        targets: a `SoftUpdate` or the like, which steps after every `--target-every` updates.
+        weight_decay: as in AdamW.
+        warmup: the rates rise from 0 over this many first updates.
+    """
+
+    def __init__(
+        self,
+        algorithm: Any,
+        terms: Callable[..., Mapping[str, Tensor]],
+        *,
+        weights: Iterable[Tensor] | None = None,
+        groups: Mapping[str, tuple[Iterable[Tensor], float | None]] | None = None,
+        targets: Any = None,
+        weight_decay: float = 0.0,
+        warmup: int = 0,
+    ) -> None:
+        self._algorithm, self._ranks, self._warmup = algorithm, algorithm.experience._ranks, warmup
+        self._settings = settings = algorithm.settings
+        named = {name: (list(own), lr or settings.lr) for name, (own, lr) in (groups or {}).items()}
+        grouped = {id(weight) for own, _ in named.values() for weight in own}
+        rest = [
+            w for w in (algorithm._weights().values() if weights is None else weights) if id(w) not in grouped
+        ]
+        self._optimizers = {
+            name: _adam(trained, lr, weight_decay, settings)
+            for name, (own, lr) in ({_MAIN: (rest, settings.lr)} | named).items()
+            if (trained := [weight for weight in own if weight.requires_grad])
+        }
+        self._first_rates = {
+            name: float(adam.param_groups[0]["lr"]) for name, adam in self._optimizers.items()
+        }
+        self._update = update = _Update(terms, self._optimizers, settings.max_grad_norm)
+        self._whole, self._gradient, self._apply = (
+            _on_backend(function, settings) for function in (update.whole, update.gradient, update.apply)
+        )
+        self._move_targets = targets and _on_backend(targets.step, settings)
+        self._count, self._scale = 0, 1.0
+        self._sums: dict[str, list[Any]] = {}  # Each figure's sum and count.
+
+    def step(self, batch: Record, *flags: Any, hold: Sequence[str] = ()) -> Tensor | None:
+        """One update on a dict of arrays. Returns each row's "td_error" if the batch has a "priority_weight".
+
+        Args:
+            flags: go to `terms`. Each value gets a capture of its own, so pass a bool and not a count.
+            hold: groups that stay as they are in this update. Their terms, "loss_NAME", are left out.
+        """
+        settings, hold = self._settings, tuple(hold)
+        self._schedule()
+        if settings.device != "cpu" or settings.backend == "compile":
+            batch = _as_tensordict(batch).to(settings.device)
+        if self._ranks.size == 1:
+            figures = self._whole(batch, flags, hold)
+        else:
+            figures, gradient = self._gradient(batch, flags, hold)
+            figures |= self._apply(self._ranks.average(gradient), hold)
+        errors = figures.pop("td_error", None)
+        self._finish(figures)
+        return errors
+
+    def accumulate(self, pieces: Iterable[Any]) -> None:
+        """One update on the sum of the terms of `pieces`, which go to `terms` as they are. It is not captured."""
+        self._schedule()
+        figures: dict[str, Any] = {}
+        for piece in pieces:
+            for name, value in self._update.backward(self._update.terms(piece), ()).items():
+                figures[name] = figures.get(name, 0) + value
+        self._finish(figures | self._update.descend(()))
+
+    def figures(self) -> dict[str, float]:
+        """The mean of each figure since the last call, and the learning rate; nothing if there was no update."""
+        if not (sums := self._sums):
+            return {}
+        means, self._sums = {name: float(total) / count for name, (total, count) in sums.items()}, {}
+        if self._ranks.size > 1:  # All ranks must see the same figures, to stop together if one is NaN.
+            means = dict(
+                zip(means, self._ranks.stack(np.array([*means.values()])).mean(0).tolist(), strict=True)
+            )
+        means["lr"] = self._settings.lr * self._scale
+        return means
+
+    def state_dict(self) -> dict[str, Any]:
+        """The count of updates, and Adam's moments for each group."""
+        moments = {name: adam.state_dict()["state"] for name, adam in self._optimizers.items()}
+        return {"count": self._count, "moments": moments}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Go on from a `state_dict`, which may come from another backend or device."""
+        self._count = state["count"]
+        for name, adam in self._optimizers.items():
+            adam.load_state_dict(adam.state_dict() | {"state": state["moments"][name]})
+
+    def _schedule(self) -> None:
+        self._count += 1
+        scale = self._algorithm.schedule(self._settings.lr_schedule)
+        if self._count < self._warmup:
+            scale *= self._count / self._warmup
+        for name, adam in self._optimizers.items() if scale != self._scale else ():
+            group, lr = adam.param_groups[0], self._first_rates[name] * scale
+            group["lr"] = group["lr"].fill_(lr) if isinstance(group["lr"], Tensor) else lr
+        self._scale = scale
+
+    def _finish(self, figures: Terms) -> None:
+        self._algorithm.updates += 1
+        if self._move_targets and self._count % getattr(self._settings, "target_every", 1) == 0:
+            self._move_targets()
+        for name, value in figures.items():
+            entry = self._sums.setdefault(name, [0.0, 0])
+            entry[0] += value.item() if value.is_cpu else value  # Reading from a GPU would wait for it.
+            entry[1] += 1
+
+
+class _Update:
+    """What is captured. It reaches nothing but the terms and the optimisers."""
+
+    def __init__(self, terms: Any, optimizers: dict[str, Any], max_grad_norm: float | None) -> None:
+        self.terms, self._optimizers, self._max_grad_norm = terms, optimizers, max_grad_norm
+        self._groups = {name: adam.param_groups[0]["params"] for name, adam in optimizers.items()}
+        self._weights = [weight for weights in self._groups.values() for weight in weights]
+
+    def whole(self, batch: Any, flags: tuple[Any, ...], hold: tuple[str, ...]) -> Terms:
+        return self._judge(batch, flags, hold) | self.descend(hold)
+
+    def gradient(self, batch: Any, flags: tuple[Any, ...], hold: tuple[str, ...]) -> tuple[Terms, Tensor]:
+        """The first half of `whole`, for ranks. Another rank may have used a weight that this one did not."""
+        figures = self._judge(batch, flags, hold)
+        flat = torch.cat(
+            [(torch.zeros_like(w) if w.grad is None else w.grad).reshape(-1) for w in self._weights]
+        )
+        self._drop_gradients()
+        return figures, flat
+
+    def apply(self, gradient: Tensor, hold: tuple[str, ...]) -> Terms:
+        for weight, part in zip(
+            self._weights, gradient.split([w.numel() for w in self._weights]), strict=True
+        ):
+            weight.grad = part.view_as(weight).clone()
+        return self.descend(hold)
+
+    def backward(self, terms: Mapping[str, Tensor], hold: tuple[str, ...]) -> Terms:
+        """Add the gradient of the terms to the weights', and return those that are one number."""
+        terms = {
+            name: term
+            for name, term in terms.items()
+            if name.removeprefix("loss_") not in hold or name in hold
+        }
+        losses = [term for name, term in terms.items() if name.startswith("loss")]
+        if not losses or any(term.numel() != 1 for term in losses):
+            shapes = {name: list(term.shape) for name, term in terms.items()}
+            raise UsageError(
+                f'A loss needs terms named "loss...", each one number such as a mean: got {shapes}.'
+            )
+        sum(losses[1:], losses[0]).backward()
+        return {
+            name: term.detach().reshape(())
+            for name, term in terms.items()
+            if not term.ndim or name.startswith("loss")
+        }
+
+    def descend(self, hold: tuple[str, ...]) -> Terms:
+        """Clip and step. Returns the norms of the gradients before clipping."""
+        norms = {}
+        for name, weights in self._groups.items():
+            if name in hold or not (gradients := [w.grad for w in weights if w.grad is not None]):
+                continue
+            if name == _MAIN or sum(weight.numel() for weight in weights) > 1:
+                norm = norms["grad_norm" if name == _MAIN else f"{name}_grad_norm"] = nn.utils.get_total_norm(
+                    gradients
+                )
+                if self._max_grad_norm is not None:
+                    nn.utils.clip_grads_with_norm_(weights, self._max_grad_norm, norm)
+            self._optimizers[name].step()
+        self._drop_gradients()
+        return norms
+
+    def _judge(self, batch: Any, flags: tuple[Any, ...], hold: tuple[str, ...]) -> Terms:
+        batch = _as_tensordict(batch)
+        figures = self.backward(self.terms(batch, *flags), hold)
+        return (
+            figures | {"td_error": batch["td_error"].reshape(-1)} if "priority_weight" in batch else figures
+        )
+
+    def _drop_gradients(self) -> None:
+        for weight in self._weights:
+            weight.grad = None
+
+
+def _as_tensordict(batch: Any) -> Any:
+    if not isinstance(batch, dict):
+        return batch
+    return wrap(
+        batch, next(iter(batch.values())).shape[: 1 + ("is_init" in batch)]
+    )  # Sequences, if recurrent.
+
+
+def _adam(weights: list[Tensor], lr: float, weight_decay: float, settings: Any) -> torch.optim.Optimizer:
+    options: dict[str, Any] = {"lr": lr, "fused": True if settings.backend == "torch" else None}
+    if settings.backend == "compile":  # As a tensor, the rate can change without a new compilation.
+        options = {"lr": torch.tensor(lr, device=settings.device), "capturable": weights[0].is_cuda}
+    kind = torch.optim.AdamW if weight_decay else torch.optim.Adam
+    return kind(weights, eps=settings.adam_eps, weight_decay=weight_decay, **options)
+
+
+def _on_backend(function: Callable[..., Any], settings: Any) -> Callable[..., Any]:
+    if settings.backend != "compile":
+        return function if settings.backend == "torch" else capture(function)
+    if not settings.device.startswith("cuda"):
+        return torch.compile(function)
+    graphed = torch.compile(function, mode="reduce-overhead")
+
+    def replay(*arguments: Any) -> Any:
+        torch.compiler.cudagraph_mark_step_begin()
+        return {
+            name: figure.clone() for name, figure in (graphed(*arguments) or {}).items()
+        }  # A replay reuses them.
+
+    return replay

@@ -1,0 +1,1 @@
+"""The networks that act and judge, built to fit an env's spaces."""

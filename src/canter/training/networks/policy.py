@@ -1,0 +1,133 @@
+"""A trained policy, whole: from the env's observations to the env's actions."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import Tensor, nn
+
+from canter.core.arrays import to_host
+from canter.core.moments import RunningMoments
+from canter.core.record import FlatPolicy, Key, Record, to_tensor
+from canter.core.specs.base import generator_from_torch
+from canter.envs.adapters.spaces import walk_space
+from canter.training.networks.acting import Acting
+from canter.training.networks.actor import Actor
+from canter.training.spaces.interface import Interface
+from canter.training.spaces.roster import Roster
+
+OBSERVATION_EPS = 1e-8
+OBSERVATION_CLIP = 10.0
+
+
+class Policy(nn.Module):
+    """The normaliser, the actor and the scaling of actions, in one module.
+
+    `forward` takes one tensor for each of `input_keys`, as the env gives it or batched, and returns the
+    deterministic action that the env takes. When there are several `output_keys`, it returns a tuple.
+    """
+
+    mean: Tensor
+    deviation: Tensor
+
+    def __init__(self, interface: Interface, actor: Actor, normalizes: bool) -> None:
+        super().__init__()
+        self.interface, self.actor = interface, actor
+        self.normalizes = normalizes and interface.features.vector_size > 0
+        size = interface.features.vector_size * self.normalizes
+        self.register_buffer("mean", torch.zeros(size, dtype=torch.float64))
+        self.register_buffer("deviation", torch.ones(size, dtype=torch.float64))
+        self._observation_starts = _starts(interface.observation_codec.keys, interface.observation_space)
+        self._action_starts = _starts(interface.action_codec.keys, interface.action_space)
+        self._first_input_dims = len(next(walk_space(interface.observation_space))[1].shape or ())
+        self.input_keys = list(interface.observation_codec.keys)
+        if interface.mask_key and interface.mask_key not in self.input_keys:
+            self.input_keys.append(interface.mask_key)
+        self.output_keys = list(interface.action_codec.keys)
+        if actor.memory:
+            self.input_keys.append("recurrent_state")
+            self.output_keys.append(("next", "recurrent_state"))
+
+    @classmethod
+    def trained(cls, interface: Interface, actor: Actor, moments: RunningMoments | None) -> "Policy":
+        """With the present statistics of the observations, if those are normalised."""
+        policy = cls(interface, actor, moments is not None)
+        if moments:
+            policy.mean.copy_(torch.from_numpy(moments.mean))
+            policy.deviation.copy_(torch.from_numpy(moments.deviation(OBSERVATION_EPS)))
+        return policy
+
+    def act(self, features: Record, explore: bool = False) -> Record:
+        """The actor's own action, for tensors of `Features` that are not yet normalised."""
+        if self.normalizes:
+            standard = _standardized(features["observation"], self.mean, self.deviation)
+            features = features | {"observation": standard.float()}
+        encoded, carried = self.actor._encode(features)
+        head, output = self.actor.head, self.actor.head(encoded)
+        if not explore:
+            return {"action": head._mode(output, features.get("action_mask"))} | carried
+        step: Record = {key: to_host(tensor) for key, tensor in features.items()}
+        drawn = head._draw(to_host(output), step, generator_from_torch())
+        return {key: to_tensor(array).to(output.device) for key, array in drawn.items()} | carried
+
+    def _flat_policy(self) -> FlatPolicy:
+        """How it explores in a collector, whose env gives `Features`."""
+        acting = Acting(self.actor, generator_from_torch())
+        if not self.normalizes:
+            return acting
+        mean, deviation = self.mean.numpy(), self.deviation.numpy()
+        return lambda step: acting(
+            step | {"observation": _standardized(step["observation"], mean, deviation).astype("f")}
+        )
+
+    def decide(self, step: Record, explore: bool = False) -> Record:
+        """The entries of `output_keys` for those of `input_keys`, with choices counted from 0."""
+        features = self.interface.features(step)
+        if self.actor.memory:
+            features["recurrent_state"] = step["recurrent_state"]
+        acted = self.act(features, explore)
+        return acted | self.interface.actions(acted["action"])
+
+    def forward(self, *inputs: Tensor) -> Any:
+        leading = inputs[0].shape[: inputs[0].ndim - self._first_input_dims]
+        if len(leading) == 1:
+            outputs = self._forward_rows(inputs)
+        else:
+            rows = self._forward_rows([value.reshape(-1, *value.shape[len(leading) :]) for value in inputs])
+            outputs = tuple(value.reshape((*leading, *value.shape[1:])) for value in rows)
+        return outputs[0] if len(outputs) == 1 else outputs
+
+    def _forward_rows(self, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        step = dict(zip(self.input_keys, inputs, strict=True))
+        step |= {
+            key: step[key] - start.to(step[key].device) for key, start in self._observation_starts.items()
+        }
+        decided = self.decide(step)
+        decided |= {
+            key: decided[key] + start.to(decided[key].device) for key, start in self._action_starts.items()
+        }
+        if self.interface.one_hot_action:
+            key = self.output_keys[0]
+            decided[key] = nn.functional.one_hot(decided[key], self.interface.actions.size)
+        return tuple(decided[key] for key in self.output_keys)
+
+
+class TeamPolicy(nn.Module):
+    """One `Policy` for each group of `interface`, in that order."""
+
+    def __init__(self, interface: Roster, policies: list[Policy]) -> None:
+        super().__init__()
+        self.interface = interface
+        self.groups: Any = nn.ModuleList(policies)
+
+
+def _standardized(observation: Any, mean: Any, deviation: Any) -> Any:
+    return ((observation - mean) / deviation).clip(-OBSERVATION_CLIP, OBSERVATION_CLIP)
+
+
+def _starts(keys: list[Key], space: spaces.Space) -> dict[Key, Tensor]:
+    """The first option of each choice that does not count from 0."""
+    starts = zip(keys, (getattr(leaf, "start", 0) for _, leaf in walk_space(space)), strict=True)
+    return {key: torch.tensor(np.asarray(start, np.int64)) for key, start in starts if np.any(start)}

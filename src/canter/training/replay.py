@@ -1,0 +1,113 @@
+"""Exploring a few steps at a time, keeping them, and replaying as many as are due."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from canter.core.arrays import to_host
+from canter.core.record import Key, Record, next_key
+from canter.core.seeding import derive_seed
+from canter.data import PrioritizedSampler
+from canter.data.samplers.episodes import DONE, TRAJ_IDS
+from canter.modules.kernels.draws import epsilon_greedy
+from canter.training.buffer import StepBuffer
+from canter.training.experience.envs import Envs
+from canter.training.settings.off_policy import ROUNDING
+
+_LEAST_PRIORITY = 1e-6
+
+
+class Replay:
+    """A `ReplayBuffer` that `actor` fills from `envs`, as the `OffPolicySettings` say.
+
+    After f frames it has given ⌊(f − `warmup_frames`) × `updates_per_frame`⌋ batches, whatever the envs.
+
+    Args:
+        squared_errors: whether the loss's "td_error" is squared. Priorities are absolute errors.
+    """
+
+    def __init__(self, envs: Envs, actor: Any, *, squared_errors: bool = True) -> None:
+        self._envs, self._squared, self._given = envs, squared_errors, 0
+        self._settings = settings = envs._settings
+        envs.follow(actor, settings._steps_per_batch())
+        seen = [*envs.interface.features.keys, *["action_mask"] * bool(envs.interface.mask_key)]
+        keys: list[Key] = [*seen, *map(next_key, seen), "action", ("next", "reward"), ("next", "terminated")]
+        self._sources = {key: key for key in (*keys, *[DONE] * (settings.n_step > 1))}
+        if "observation" in envs._moments:
+            self._sources |= {
+                "observation": "raw_observation",
+                ("next", "observation"): ("next", "raw_observation"),
+            }
+        self._allocate(settings._rows_kept())
+
+    def collect(self, **options: Any) -> None:
+        """Take the next few steps and keep them: at random in the warm-up, and then as `Envs.collect` does."""
+        envs, settings = self._envs, self._settings
+        # A run that starts from another's networks has better than random actions to warm up with.
+        at_random = envs.frames < settings.warmup_frames and not settings.init_from
+        batch = envs._refill(self._sources.values(), self._act_at_random if at_random else None, options)
+        steps = {key: batch[source] for key, source in self._sources.items()}
+        if settings.n_step > 1:  # No return may span episodes that were lost.
+            steps[TRAJ_IDS] = np.full(batch[DONE].shape[:2], envs._restarts, np.int32)
+        self._buffer.keep(steps)
+
+    def due(self) -> Iterator[Record]:
+        """The batches that the frames so far have earned, each drawn when it is asked for."""
+        envs, settings = self._envs, self._settings
+        earned = math.floor((envs.frames - settings.warmup_frames) * settings.updates_per_frame + ROUNDING)
+        if settings.prioritized:
+            self._buffer.sampler.beta = self._beta()  # type: ignore[attr-defined]
+        while self._given < earned:
+            self._given += 1
+            batch = self._buffer.draw(envs)
+            self._rows = batch.pop("index")
+            yield batch
+
+    def prioritize(self, errors: Any) -> None:
+        """Give the last batch's rows the `errors` that `Learner.step` returned, which are None without priorities."""
+        # An error that is not finite comes with such a loss, which the training loop will report.
+        if errors is not None and np.isfinite(errors := to_host(errors)).all():
+            self._buffer.update_priority_flat(self._rows, np.sqrt(errors) if self._squared else errors)
+
+    def figures(self) -> dict[str, float]:
+        """With `--prioritized`, the present exponent of the importance weights."""
+        return {"priority_beta": self._beta()} if self._settings.prioritized else {}
+
+    def state_dict(self) -> dict[str, Any]:
+        """Views of the buffer, which the next `collect` changes. A copy might not fit in memory."""
+        with self._buffer.snapshot() as state:
+            return {"buffer": state, "given": self._given}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Go on from a `state_dict`."""
+        saved, self._given = state["buffer"], state["given"]
+        # A buffer that is no larger than its run has never wrapped, so it can grow when the run is lengthened.
+        size = max(saved["settings"]["max_size"], self._buffer.storage.max_size)
+        self._allocate(size)
+        self._buffer.load_state_dict(saved | {"settings": saved["settings"] | {"max_size": size}})
+
+    def _allocate(self, size: int) -> None:
+        settings = self._settings
+        sampler = (
+            PrioritizedSampler(size, settings.priority_alpha, 1.0, _LEAST_PRIORITY)
+            if settings.prioritized
+            else None
+        )
+        seed = derive_seed(settings.seed, "replay")
+        self._buffer = StepBuffer(size, self._envs.interface, settings, sampler=sampler, generator=seed)
+
+    def _beta(self) -> float:
+        settings = self._settings
+        share = min(self._envs.frames / settings.frames, 1) * (settings.priority_beta_schedule == "linear")
+        return settings.priority_beta + share * (1 - settings.priority_beta)
+
+    def _act_at_random(self, step: Record) -> Record:
+        envs, hold = self._envs, self._settings.warmup_hold
+        shape, rng = (len(step["done"]), envs.interface.actions.size), envs.rng
+        if hold > 1:  # The same draws until the hold is over, and no state to save.
+            rng = np.random.default_rng([self._settings.seed, envs.frames // (hold * shape[0])])
+        if envs.interface.discrete:
+            return {"action": epsilon_greedy(np.zeros(shape, np.float32), step.get("action_mask"), 1.0, rng)}
+        return {"action": rng.uniform(-1, 1, shape).astype(np.float32)}

@@ -1,0 +1,1 @@
+"""The settings that algorithms share. Each is a flag of `canter train`."""

@@ -1,0 +1,109 @@
+"""The settings that every algorithm has, and those of every algorithm that acts in an env."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, Self
+
+from canter.core.errors import UsageError
+from canter.core.options import flag, options_of, setting
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunSettings:
+    """The settings of every algorithm. A subclass is a frozen dataclass too, and each of its fields is a flag."""
+
+    seed: int = setting(0, "fixes every random stream", at_least=0, below=2**63)
+    frames: int = setting(1_000_000, "env steps to train for, rounded up to whole batches", at_least=1)
+    env_args: dict[str, Any] = setting({}, "KEY=VALUE arguments of the env's constructor")
+    preset: bool = setting(True, "start from the settings tuned for this env, if there are any")
+    init_from: str | None = setting(None, "a run whose networks and normalisers to start from")
+
+    lr: float = setting(3e-4, "Adam's learning rate", above=0)
+    lr_schedule: Literal["constant", "linear"] = setting("constant", "linear falls to 0 over the run")
+    adam_eps: float = setting(1e-8, "Adam's epsilon", above=0)
+    max_grad_norm: float | None = setting(None, "clip the gradient to this norm", above=0)
+
+    device: str = setting("auto", "cpu, cuda, cuda:N or mps; auto takes a GPU for images and your own torso")
+    backend: Literal["auto", "fused", "torch", "compile"] = setting(
+        "auto", "how updates are computed; auto and fused replay them as captured machine code"
+    )
+    threads: int | None = setting(
+        None, "CPU threads; by default derived from the layer sizes", at_least=1, at_most=1024
+    )
+
+    log_every: int | None = setting(
+        None, "frames between rows of metrics; by default 1/200 of the run", at_least=1
+    )
+    checkpoint_every: int | None = setting(
+        None, "frames between checkpoints; by default about a minute", at_least=1
+    )
+    eval_every: int | None = setting(
+        None, "frames between evaluations, which keep the best policy", at_least=1
+    )
+    eval_episodes: int = setting(20, "episodes in each evaluation, and in the final one", at_least=1)
+    stop_at: float | None = setting(None, "stop once an evaluation reaches this return")
+    tensorboard: bool = setting(False, "also write the metrics for TensorBoard")
+
+    def reconciled(self, given: Mapping[str, Any]) -> Self:
+        """These settings, changed so that none contradicts another. Raise for those that the user has `given`."""
+        return self
+
+    def _lengthened(self, **lengths: Any) -> dict[str, Any]:
+        """The settings to change so that the run lasts for that many `frames`, or `minutes`."""
+        options = options_of(type(self))
+        for name in lengths.keys() - options.keys():
+            raise UsageError(f"This run's length is not set by {flag(name)}. Use --frames.")
+        if len(lengths) > 1:
+            raise UsageError("Give --minutes or --frames, not both.")
+        unset = dict.fromkeys(["frames", "minutes"] * ("minutes" in options))
+        return unset | {name: options[name].read(length) for name, length in lengths.items()}
+
+
+@dataclass(frozen=True, kw_only=True)
+class EnvSettings(RunSettings):
+    """Adds the envs, the networks and the normalisers."""
+
+    num_envs: int = setting(1, "envs that step side by side", at_least=1, at_most=2**20)
+    workers: int = setting(
+        0, "processes that step the envs; 0 steps them in this one", at_least=0, at_most=1024
+    )
+    hidden: tuple[int, ...] = setting((64, 64), "widths of the hidden layers", at_least=1)
+    activation: Literal["tanh", "relu"] = setting("tanh", "activation of the hidden layers")
+    network: str | None = setting(
+        None, "module:callable that makes your own torso, put before the hidden layers"
+    )
+    gamma: float = setting(0.99, "discount", at_least=0, at_most=1)
+
+    normalize_observations: bool = setting(True, "standardise vector observations by running statistics")
+    normalize_rewards: bool = setting(
+        True, "divide rewards by the running deviation of the discounted return"
+    )
+    clip_rewards: bool = setting(False, "learn from rewards clipped to ±1; reported returns are not clipped")
+    action_mask: bool = setting(
+        True, "choose only among the actions that the env's mask allows, if it has one"
+    )
+
+    @classmethod
+    def defaults_for(cls, interface: Any) -> dict[str, Any]:
+        """The settings that suit these spaces better than the plain defaults do."""
+        defaults: dict[str, Any] = {}
+        if interface.features.all_discrete:  # A rare one-hot would be scaled far out of range.
+            defaults["normalize_observations"] = False
+        if interface.atari:
+            defaults |= {
+                "clip_rewards": True,
+                "normalize_rewards": False,
+                "frames": 10**7,
+                "eval_episodes": 8,
+            }
+        return defaults
+
+    def _rows_per_update(self) -> int:
+        """How many rows go through the networks at once, which sets the number of threads."""
+        rollout = self.num_envs * (getattr(self, "rollout_steps", None) or 1)
+        return getattr(self, "minibatch_size", None) or getattr(self, "batch_size", rollout)
+
+    def _memory_needed(self, interface: Any) -> tuple[int, str]:
+        """Roughly the bytes of data that a run holds, and the flags that set them."""
+        steps = self.num_envs * getattr(self, "rollout_steps", 1)
+        return steps * (4 * interface.features.nbytes + 64), "--num-envs or --rollout-steps"

@@ -1,0 +1,1 @@
+"""How an env's spaces become a network's inputs and outputs."""
