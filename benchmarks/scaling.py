@@ -14,8 +14,8 @@ import psutil
 
 from benchmarks.isolated import require_isolation
 from canter.core.ranks import joined_ranks
-from canter.sources.envs.source import env_source
 from canter.runs.launch import _built, plan_run
+from canter.sources.envs.source import env_source
 
 
 def report(what: str, call: Callable[[], object], repeats: int = 9, pause: float = 0.0) -> None:

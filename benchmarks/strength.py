@@ -7,10 +7,10 @@ import pyspiel
 import torch
 
 import canter
-from canter.training.networks.board import BoardPolicy
 from canter.search import replay
 from canter.search.game import random_openings
 from canter.search.matches import play_out
+from canter.training.networks.board import BoardPolicy
 
 
 def against_mcts_bot(agent: canter.Agent, games: int, simulations: int, rollouts: int) -> np.ndarray:

@@ -17,15 +17,15 @@ import torch
 
 import canter
 from benchmarks.isolated import require_isolation
-from canter.runs.catalogue import algorithm_class
 from canter.collectors import RayCollector
 from canter.core.errors import UsageError
 from canter.core.ranks import ALONE, joined_ranks
 from canter.envs import GymEnv
 from canter.modules import MLP
-from canter.sources.envs.source import env_source
+from canter.runs.catalogue import algorithm_class
 from canter.runs.folder import RunFolder
 from canter.runs.scaling import made_algorithm, own_settings
+from canter.sources.envs.source import env_source
 
 UPDATES = [
     ("ppo", "CartPole-v1", {"backend": "fused", "minibatch_size": 16, "epochs": 2}),
@@ -43,31 +43,35 @@ def check_update(ranks, name, env, options):
     source = env_source(env, {})
     torch.manual_seed(ranks.rank)
     with (
-        made_algorithm(name, own_settings(settings, ranks), source, None, ranks) as shared,
-        made_algorithm(name, settings, source, None, ALONE) as single,
+        made_algorithm(name, own_settings(settings, ranks), source, ranks) as shared,
+        made_algorithm(name, settings, source, ALONE) as single,
     ):
-        parts = ranks.gather(batch := shared.next_batch())
+        parts = ranks.gather(batch := shared.experience.collect())
         joined = {key: np.concatenate([part[key] for part in parts]) for key in batch}
         assert not np.array_equal(*(part["raw_observation"] for part in parts))
-        assert shared.frames == 64
-        assert shared.task.normalizers()["reward"].count == 64
+        assert shared.experience.frames == 64
+        assert shared.experience._moments["reward"].count == 64
         seen = [joined["raw_observation"][:, 0], *joined["next", "raw_observation"].swapaxes(0, 1)]
         if not joined["next", "done"].any():
-            np.testing.assert_allclose(shared.task.observation_moments.mean, np.mean(seen, (0, 1)), atol=1e-6)
+            np.testing.assert_allclose(
+                shared.experience._moments["observation"].mean, np.mean(seen, (0, 1)), atol=1e-6
+            )
 
-        single.next_batch()
-        before = copy.deepcopy(shared.state_dict())
-        single.start_from(before)
+        single.experience.collect()
+        before = copy.deepcopy(shared._state())
+        single._start_from(before)
         # The same minibatches: the next eight rows of each rank.
-        shared.rng = types.SimpleNamespace(permutation=np.arange)
-        single.rng = types.SimpleNamespace(
-            permutation=lambda n: np.arange(n).reshape(2, -1, 8).swapaxes(0, 1).ravel()
+        shared.experience.rng = types.SimpleNamespace(permutation=np.arange)
+        single.experience.rng = types.SimpleNamespace(
+            permutation=lambda n: np.arange(n).reshape(2, -1, min(8, n // 2)).swapaxes(0, 1).ravel()
         )
-        figures, expected = shared.update(batch), single.update(joined)
-        del figures["explained_variance"], expected["explained_variance"]
+        shared.experience.collect, single.experience.collect = lambda: batch, lambda: joined
+        figures, expected = shared.advance(), single.advance()
+        for name in ("explained_variance", "max_ratio", "ESS"):  # These are no means over rows.
+            figures.pop(name, None), expected.pop(name, None)
         assert figures == pytest.approx(expected, rel=1e-3, abs=1e-5)
-        weights = shared.networks.state_dict()
-        torch.testing.assert_close(weights, single.networks.state_dict(), rtol=0, atol=2e-6)
+        weights = shared._state()["networks"]
+        torch.testing.assert_close(weights, single._state()["networks"], rtol=0, atol=2e-6)
         torch.testing.assert_close(*ranks.gather(weights), rtol=0, atol=0)
         moves = [(weights[key] - before["networks"][key]).abs().max() for key in weights]
         assert min(moves) > 0  # Not more: the steps of a single bias can nearly cancel.

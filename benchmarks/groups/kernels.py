@@ -3,13 +3,11 @@
 import functools
 
 import numpy as np
-import torch
 
 from benchmarks.harness import Group, Workload
 from canter.core.scan import backward_scan
 from canter.data.samplers.tree import SumTree
 from canter.modules.kernels.activations import TANH, activate
-from canter.fused.adam import FusedAdam
 
 
 def scan(library, shape):
@@ -23,13 +21,6 @@ def sum_tree(library, writes):
     yield functools.partial(tree.set, rows, uniform) if writes else functools.partial(tree.find, uniform)
 
 
-def adam(library):
-    torch.manual_seed(0)
-    optimizer = FusedAdam([torch.nn.Parameter(torch.randn(256, 256))], 1e-3, max_grad_norm=0.5, pinned=True)
-    optimizer.gradients.normal_()
-    yield optimizer.step
-
-
 def tanh(library):
     rng = np.random.default_rng(0)
     yield functools.partial(activate, rng.random((256, 256), np.float32), rng.random(256, np.float32), TANH)
@@ -40,7 +31,6 @@ WORKLOADS = [
     Workload("backward scan [16,128,16]", functools.partial(scan, shape=(16, 128, 16))),
     Workload("sum tree, find 1,024", functools.partial(sum_tree, writes=False)),
     Workload("sum tree, set 1,024", functools.partial(sum_tree, writes=True)),
-    Workload("Adam [256,256]", adam),
     Workload("tanh [256,256]", tanh),
 ]
 GROUPS = [Group("kernels", None, WORKLOADS, peer=None)]

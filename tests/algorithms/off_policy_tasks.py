@@ -1,15 +1,8 @@
-"""Toy tasks for the off-policy algorithms, and a way to build an algorithm without a run folder."""
-
-import contextlib
+"""Toy tasks for the off-policy algorithms."""
 
 import gymnasium
 import numpy as np
 from gymnasium import spaces
-
-from canter.runs.catalogue import algorithm_class
-from canter.sources.envs.source import env_source
-from canter.runs.planning import plan_run
-from canter.core.process_streams import private_streams
 
 
 class Delayed(gymnasium.Env):
@@ -54,21 +47,3 @@ class Delayed(gymnasium.Env):
         vector = np.array([5000 + 1000 * self.cue, 1e-3 * (-1 if self.earned is None else self.earned)], "f")
         views = {"vector": vector, "index": index, "image": image}
         return views.get(self.view, {"index": index, "image": image})
-
-
-@contextlib.contextmanager
-def built(name, env, torso=None, **settings):
-    source = env_source(env, {})
-    chosen = plan_run(name, source, {"preset": False, "hidden": (16, 16), "batch_size": 16} | settings)[
-        0
-    ].settings
-    with private_streams(chosen.seed), contextlib.closing(source.make_task(chosen)) as task:
-        yield algorithm_class(name)(chosen, task, torso)
-
-
-def run_to(algorithm, frames):
-    """The figures of each batch."""
-    figures = []
-    while algorithm.frames < frames:
-        figures.append(algorithm.update(algorithm.next_batch()))
-    return figures

@@ -6,12 +6,12 @@ import torch
 
 import canter
 from canter.algorithms.alphazero import AlphaZeroSettings
-from canter.algorithms.self_play.loss import fused_gradient, loss_terms
-from canter.training.networks.board import Board, BoardPolicy, FusedBoardPolicy
-from canter.training.experience.table import value_targets
 from canter.core.errors import UsageError
 from canter.runs.folder import RunFolder
 from canter.search import TicTacToe, replay
+from canter.training.experience.table import value_targets
+from canter.training.networks.board import Board, BoardPolicy, _FusedBoardPolicy
+from tests.algorithms.building import built
 from tests.search.toy_games import Coins, Corridor, Nim, minimax
 
 SMALL = {
@@ -47,27 +47,26 @@ def games_lost(agent, side):
     return lost, total
 
 
-def test_the_fused_gradient_is_autograds():
-    policy, rng = (
-        BoardPolicy(Board((2, 5), 4), AlphaZeroSettings(hidden=(8, 12, 8))),
-        np.random.default_rng(0),
+def test_the_kernels_give_the_networks_output():
+    policy, observation = (
+        BoardPolicy(AlphaZeroSettings(hidden=(8, 12, 8)), Board((2, 5), 4)),
+        torch.rand(9, 2, 5),
     )
     for weight in policy.parameters():
         torch.nn.init.normal_(weight, std=0.3)
-    legal = (rng.random((9, 4)) < 0.6) | (np.arange(4) == 1)
-    target = rng.random((9, 4), np.float32) * legal
-    batch = {
-        "observation": rng.random((9, 2, 5), np.float32),
-        "legal": legal,
-        "value_target": rng.random(9, np.float32),
-    }
-    batch["policy"] = target / target.sum(1, keepdims=True)
-    terms = loss_terms(policy, {key: torch.from_numpy(array) for key, array in batch.items()}, 0.5)
-    expected = torch.autograd.grad(sum(terms.values()), list(policy.parameters()))
-    assert fused_gradient(FusedBoardPolicy(policy), batch, 0.5) == pytest.approx(
-        {k: v.item() for k, v in terms.items()}
+    torch.testing.assert_close(
+        tuple(map(torch.tensor, _FusedBoardPolicy(policy)(observation.numpy()))), policy(observation)
     )
-    torch.testing.assert_close([weight.grad for weight in policy.parameters()], list(expected))
+
+
+def test_the_captured_update_is_autograds():
+    results = []
+    for backend in ("fused", "torch"):
+        with built(
+            "alphazero", "tic_tac_toe", **SMALL | {"frames": 128, "backend": backend, "adam_eps": 1e-4}
+        ) as made:
+            results.append((made.advance(), made._weights()))
+    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-3)
 
 
 @pytest.mark.parametrize(
@@ -150,7 +149,7 @@ def test_a_resumed_run_ends_as_an_unbroken_one(env, settings, train):
 def test_a_run_by_the_clock_ends_and_can_be_lengthened(train):
     agent = train("alphazero", "tic_tac_toe", minutes=0.002, **SMALL)
     assert canter.resume(agent.run, progress=False).summary["frames"] == agent.summary["frames"] > 0
-    minutes = RunFolder(agent.run).load_checkpoint()["algorithm"]["seconds"] / 60
+    minutes = RunFolder(agent.run).load_checkpoint()["algorithm"]["experience"]["seconds"] / 60
     longer = canter.resume(agent.run, minutes=minutes + 0.002, progress=False)
     assert longer.summary["frames"] > agent.summary["frames"]
     frames = longer.summary["frames"] + 256

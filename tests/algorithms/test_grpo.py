@@ -6,9 +6,10 @@ import types
 import pytest
 import torch
 
-from canter.training.networks.language_model import LanguageModel
-from canter.algorithms.grpo import GRPO, Groups, GRPOSettings
+from canter.algorithms.grpo import GRPO, GRPOSettings
 from canter.core.errors import UsageError
+from canter.training import Prompts
+from canter.training.networks.language_model import LanguageModel
 from tests.tiny_models import ARCHITECTURES, END, TEMPLATE, WORDS, save_model, unpadded_log_probs
 
 PROMPTS = [(4,), (4, 5, 6, 7, 8, 5), (END, 6, END)]
@@ -77,13 +78,16 @@ def test_the_chat_template_is_used_unless_turned_off(model, folder):
 
 def algorithm_and_batch(model, **settings):
     settings = GRPOSettings(device="cpu", backend="torch", temperature=1.5, max_grad_norm=None, **settings)
-    algorithm = GRPO(settings, types.SimpleNamespace(model=model, frames=9), None)
+    source = types.SimpleNamespace(fingerprint="", training=[], held_out=[], encode=lambda *_: [])
+    algorithm = GRPO(settings, Prompts(source, model, settings))
     with torch.no_grad():  # Away from the reference, where the KL term has a gradient.
         for weight in model.parameters():
             weight += 0.03 * torch.randn_like(weight)
     prompts = [prompt for prompt in PROMPTS for _ in range(3)]
     rewards = torch.tensor([[0, 1, 5], [2, 2, 2], [-1, 1, 0]], dtype=torch.float64)
-    return algorithm, Groups(prompts, model.sample(prompts, 6, 1.5), rewards)
+    batch = types.SimpleNamespace(prompts=prompts, completions=model.sample(prompts, 6, 1.5), rewards=rewards)
+    algorithm.experience.collect = lambda: algorithm.experience._pieces(**vars(batch))
+    return algorithm, batch
 
 
 @pytest.mark.parametrize("micro_batch", [2, 100])
@@ -100,15 +104,15 @@ def test_the_gradient_is_that_of_a_loop_over_single_sequences(model, micro_batch
         terms += [-advantage * new + 0.5 * ((old - new).exp() - (old - new) - 1)]
     expected = torch.autograd.grad(torch.cat(terms).mean(), list(model.parameters()))
 
-    algorithm.optimizer.zero_grad = lambda: None
-    algorithm.update(batch)
+    algorithm.learner._update._drop_gradients = lambda: None
+    algorithm.advance()
     torch.testing.assert_close([weight.grad for weight in model.parameters()], expected, atol=1e-4, rtol=1e-3)
 
 
 @pytest.mark.parametrize("epochs", [1, 3])
 def test_only_later_epochs_are_clipped(model, epochs):
-    algorithm, batch = algorithm_and_batch(model, epochs=epochs, lr=0.01)
-    assert (algorithm.update(batch)["clip_fraction"] > 0) == (epochs > 1)
+    algorithm, _ = algorithm_and_batch(model, epochs=epochs, lr=0.01)
+    assert (algorithm.advance()["clip_fraction"] > 0) == (epochs > 1)
     assert algorithm.updates == epochs
 
 
@@ -116,4 +120,4 @@ def test_a_model_that_samples_otherwise_than_it_trains_is_refused(model):
     algorithm, batch = algorithm_and_batch(model)
     batch.completions.log_probs.sub_(0.1)
     with pytest.raises(UsageError, match=r"differ by 0\.1 "):
-        algorithm.update(batch)
+        algorithm.advance()

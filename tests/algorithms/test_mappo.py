@@ -1,3 +1,4 @@
+import contextlib
 import functools
 import json
 
@@ -7,21 +8,20 @@ import torch
 from gymnasium import spaces
 
 import canter
-from canter.algorithms.mappo import MAPPO
 from canter.core.errors import UsageError
 from canter.sources.petting_zoo_ids import registered_id
 from canter.sources.teams import open_source
+from tests.algorithms import building
 from tests.toy_teams import Counters, Cues
 
 BRIEF = {"num_envs": 2, "rollout_steps": 7, "epochs": 2, "hidden": [8], "eval_episodes": 3}
 RAW = {"normalize_observations": False, "normalize_rewards": False}
 
 
-def built(env, **given):
-    source = open_source(env, given)
-    settings, _ = source.plan("mappo", given, given)
-    torch.manual_seed(0)
-    return MAPPO(settings, source.make_task(settings), None)
+@pytest.fixture
+def built():
+    with contextlib.ExitStack() as stack:
+        yield lambda env, **given: stack.enter_context(building.built("mappo", env, **given))
 
 
 def weights(agent):
@@ -35,17 +35,14 @@ class WithState(Counters):
         return np.float32([10 * self.time])
 
 
-@pytest.mark.parametrize("backend", ["fused", "torch"])
 @pytest.mark.parametrize(
     ("kind", "critic"), [(Counters, "independent"), (Counters, "central"), (WithState, "central")]
 )
-def test_advantages_are_those_of_each_agents_own_life(kind, critic, backend):
+def test_advantages_are_those_of_each_agents_own_life(kind, critic, built):
     # Each agent's first time, its last, and whether it is then bootstrapped.
     lives = {"a_0": (0, 4, True), "a_1": (0, 2, False), "a_2": (0, 1, True), "a_3": (2, 4, True)}
     env = functools.partial(kind, lives, {"a_1": (2, "terminated"), "a_2": (1, "truncated")}, {"a_3": 2})
-    mappo = built(
-        env, critic=critic, backend=backend, num_envs=2, rollout_steps=7, gamma=0.5, gae_lambda=0.8, **RAW
-    )
+    mappo = built(env, critic=critic, num_envs=2, rollout_steps=7, gamma=0.5, gae_lambda=0.8, **RAW)
 
     def value(slot, time, following):
         present = [
@@ -55,7 +52,7 @@ def test_advantages_are_those_of_each_agents_own_life(kind, critic, backend):
         seen = [[time + 1, time + 1, *np.eye(4)[other]] for other in range(4)]
         view = [10 * time] if kind is WithState else (np.array(seen) * np.c_[present]).ravel()
         inputs = [*seen[slot], *([*view, *present] if critic == "central" else [])]
-        return mappo.learners[0].critic(torch.tensor(np.float32(inputs))).item()
+        return mappo.critics[0](torch.tensor(np.float32(inputs))).item()
 
     expected, carried = {}, {}
     for step in reversed(range(7)):
@@ -67,51 +64,51 @@ def test_advantages_are_those_of_each_agents_own_life(kind, critic, backend):
                 expected[step, slot] = carried[slot] = (
                     1 + 0.5 * following - value(slot, time, False) + 0.4 * later
                 )
-    (columns,), _ = mappo.with_advantages(mappo.next_batch())
-    assert columns["advantage"][:, 0] == pytest.approx(
-        [expected[key] for key in sorted(expected)] * 2, abs=1e-4
-    )
+    batch = mappo.advantages[0](*mappo.experience.collect())
+    assert batch["advantage"].swapaxes(1, 2)[batch["collector", "mask"].swapaxes(1, 2)][
+        :, 0
+    ] == pytest.approx([expected[key] for key in sorted(expected)] * 2, abs=1e-4)
 
 
-def test_a_state_with_no_fixed_shape_is_passed_over():
+def test_a_state_with_no_fixed_shape_is_passed_over(built):
     class WithText(WithState):
         state_space = spaces.Text(9)
 
-    assert built(WithText, **BRIEF).task.view_size == built(Counters, **BRIEF).task.view_size
+    assert built(WithText, **BRIEF).experience.view_size == built(Counters, **BRIEF).experience.view_size
 
 
 def test_an_endless_episode_is_cut_off_in_evaluation(train, monkeypatch):
     agent = train("mappo", Counters, frames=14, **BRIEF)
-    for module in ("envs.evaluation", "families.teams"):
-        monkeypatch.setattr(f"canter.runs.{module}.LONGEST_EPISODE", 3)
+    for module in ("envs.evaluation", "teams"):
+        monkeypatch.setattr(f"canter.sources.{module}.LONGEST_EPISODE", 3)
     with pytest.warns(UserWarning, match="13 of 13 episodes were cut off"):
         assert canter.evaluate(agent, episodes=13)["eval_return/red"] == 3
 
 
-def test_absent_agents_reach_no_normaliser():
+def test_absent_agents_reach_no_normaliser(built):
     env = functools.partial(Counters, ends={"red_1": (2, "terminated")}, joins={"blue": 3})
     mappo = built(env, num_envs=1, rollout_steps=4, gamma=0.5)
-    mappo.update(mappo.next_batch())
-    moments = mappo.task.normalizers()
+    mappo.advance()
+    moments = mappo.experience._moments
     assert moments["observation/red"].mean[0] == pytest.approx(np.mean([1, 2, 3, 4, 1, 2]))
     assert moments["reward/red"].mean == pytest.approx(np.mean([1, 1.5, 1.75, 1.875, 1, 1.5]))
     assert (moments["observation/blue"].count, moments["reward/blue"].mean) == (1, 1)
     figures = {"episodes": 1, "length": 4, "return": 7 / 3, "return/red": 3, "return/blue": 1}
-    assert mappo.task.drain_figures() == pytest.approx(figures)
+    assert mappo.experience._drain_figures() == pytest.approx(figures)
 
 
-def test_a_group_that_has_not_yet_acted_is_not_updated():
+def test_a_group_that_has_not_yet_acted_is_not_updated(built):
     mappo = built(functools.partial(Counters, joins={"blue": 3}), rollout_steps=2, num_envs=1)
-    figures = mappo.update(mappo.next_batch())
+    figures = mappo.advance()
     assert "entropy/red" in figures
     assert "entropy/blue" not in figures
 
 
-def test_the_fused_update_is_autograds():
+def test_the_fused_update_is_autograds(built):
     fused, eager = (built(Cues, backend=backend, minibatch_size=8, **BRIEF) for backend in ("fused", "torch"))
-    figures = [mappo.update(mappo.next_batch()) for mappo in (fused, eager)]
+    figures = [mappo.advance() for mappo in (fused, eager)]
     assert figures[0] == pytest.approx(figures[1], abs=1e-4)
-    torch.testing.assert_close(fused.networks.state_dict(), eager.networks.state_dict(), atol=1e-4, rtol=1e-3)
+    torch.testing.assert_close(fused._weights(), eager._weights(), atol=1e-4, rtol=1e-3)
 
 
 @pytest.mark.parametrize(
@@ -179,7 +176,7 @@ def test_images_get_convolutions(train):
             return np.full((8, 8, 3), self.time, np.uint8)
 
     agent = train("mappo", Pictures, frames=14, **BRIEF)
-    assert (agent.summary["backend"], agent.summary["return"]) == ("torch", 4)
+    assert (agent.summary["backend"], agent.summary["return"]) == ("fused", 4)
     assert canter.load(agent.run).act({"blue": np.zeros((8, 8, 3), np.uint8)})["blue"] in range(3)
     with pytest.raises(UsageError, match="--critic independent"):
         train("mappo", Pictures, critic="central")

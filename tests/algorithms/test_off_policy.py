@@ -8,18 +8,28 @@ import torch
 from torch import nn
 
 import canter
-from canter.training.replay import bytes_per_row
-from canter.runs.catalogue import algorithm_class
 from canter.core.errors import UsageError
 from canter.core.record import wrap
-from canter.sources.envs.source import env_source
+from canter.runs.catalogue import algorithm_class
 from canter.runs.folder import RunFolder
-from tests.algorithms.off_policy_tasks import Delayed, built, run_to
+from canter.sources.envs.source import env_source
+from canter.training.buffer import bytes_per_row
+from tests.algorithms import building
+from tests.algorithms.building import run_to
+from tests.algorithms.off_policy_tasks import Delayed
 from tests.toy_envs import GymCounter
 
 KINDS = [("dqn", True), ("sac", True), ("sac", False), ("ddpg", False), ("td3", False), ("redq", False)]
 QUIET = {"progress": False, "eval_episodes": 1}
-SMALL = {"hidden": (16, 16), "batch_size": 16, "warmup_frames": 20, "preset": False, **QUIET}
+SMALL = {
+    "hidden": (16, 16),
+    "batch_size": 16,
+    "warmup_frames": 20,
+    "preset": False,
+    "backend": "torch",
+    **QUIET,
+}
+built = functools.partial(building.built, hidden=(16, 16), batch_size=16)
 
 
 def bounded_counter(length=3, truncate=False):
@@ -30,6 +40,12 @@ def bounded_counter(length=3, truncate=False):
 
 def noisy_torso(inputs):
     return nn.Sequential(nn.Linear(inputs, 8), nn.BatchNorm1d(8), nn.Dropout(0.1))
+
+
+def sample_of(algorithm, rows):
+    buffer = algorithm.replay._buffer
+    buffer.batch_size = rows
+    return buffer.draw(algorithm.experience)
 
 
 def networks_of(path):
@@ -89,6 +105,54 @@ def assert_resumes_exactly(name, env, settings, tmp_path, network=None):
     assert rows[0] == rows[1]
 
 
+UPDATES = [
+    ("dqn", True, {"double": False, "dueling": False, "loss_function": "l2", "target_every": 3}),
+    ("dqn", True, {"tau": 0.3, "target_every": 1, "prioritized": True}),
+    ("sac", True, {"target_entropy": 0.2, "num_critics": 3, "activation": "tanh"}),
+    ("sac", False, {"alpha": 0.7, "prioritized": True, "n_step": 2, "max_grad_norm": 0.1}),
+    ("sac", False, {"fixed_alpha": True, "num_critics": 1, "loss_function": "smooth_l1", "hidden": ()}),
+    ("ddpg", False, {"actor_lr": 0.003}),
+    ("td3", False, {"policy_noise": 2.0, "noise_clip": 1.5}),
+    ("redq", False, {"num_critics": 4, "policy_delay": 3}),
+]
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(("name", "discrete", "settings"), UPDATES)
+def test_captured_updates_equal_autograds(name, discrete, settings):
+    results, env = [], functools.partial(Delayed, discrete, masked=discrete)
+    for backend in ("fused", "torch"):
+        given = settings | {"backend": backend, "warmup_frames": 30, "updates_per_frame": 1, "adam_eps": 1e-4}
+        with built(name, env, **given) as algorithm:
+            results.append((run_to(algorithm, 36), algorithm._weights()))
+    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-3)
+
+
+def test_delayed_actors_wait_for_their_turn():
+    with built("td3", "Pendulum-v1", warmup_frames=20, policy_delay=3) as algorithm:
+        run_to(algorithm, 20)
+        weight, moved = algorithm.actor.head[0].weight, []
+        for _ in range(6):
+            before, figures = weight.clone(), algorithm.advance()
+            moved.append((not torch.equal(before, weight), "loss_actor" in figures))
+    assert moved == [(False, False), (False, False), (True, True)] * 2
+
+
+def test_a_fixed_alpha_is_not_taken_from_another_run(train):
+    first = train("sac", "Pendulum-v1", frames=24, alpha=0.5, **SMALL)
+    second = train("sac", "Pendulum-v1", frames=24, alpha=0.2, fixed_alpha=True, init_from=first.run, **SMALL)
+    assert RunFolder(second.run).read_metrics()[-1]["alpha"] == pytest.approx(0.2)
+
+
+def test_init_from_goes_between_algorithms_with_the_same_networks(train):
+    first = train("ddpg", "Pendulum-v1", frames=24, **SMALL)
+    second = train("td3", "Pendulum-v1", frames=4, num_critics=1, init_from=first.run, **SMALL)
+    assert all(
+        torch.equal(networks_of(second.run)[name], weight) for name, weight in networks_of(first.run).items()
+    )
+
+
 def test_a_lengthened_run_grows_its_buffer(tmp_path):
     settings = SMALL | {"prioritized": True, "priority_beta_schedule": "constant", "lr_schedule": "constant"}
     canter.train("sac", "Pendulum-v1", out=tmp_path / "whole", frames=100, **settings)
@@ -104,10 +168,10 @@ def test_a_lengthened_run_grows_its_buffer(tmp_path):
 @pytest.mark.parametrize(("envs", "ratio"), [(1, 0.25), (1, 0.29), (3, 0.25), (8, 1.0), (5, 2.5), (1, 0.005)])
 def test_updates_follow_the_frames(envs, ratio):
     with built("dqn", "CartPole-v1", num_envs=envs, updates_per_frame=ratio, warmup_frames=20) as algorithm:
-        while algorithm.frames < 420:
-            algorithm.update(algorithm.next_batch())
-            assert algorithm.updates == max(algorithm.frames - 20, 0) * round(1000 * ratio) // 1000
-        assert algorithm.optimizers["critic"].steps == algorithm.updates > 0
+        while algorithm.experience.frames < 420:
+            algorithm.advance()
+            assert algorithm.updates == max(algorithm.experience.frames - 20, 0) * round(1000 * ratio) // 1000
+        assert algorithm.learner.state_dict()["moments"]["main"][0]["step"] == algorithm.updates > 0
 
 
 def test_epsilon_is_a_function_of_frames(tmp_path):
@@ -132,23 +196,25 @@ def test_samples_are_n_steps_of_one_episode_normalised_as_of_now(truncate):
     }
     with built("dqn", lambda: bounded_counter(3, truncate), **settings) as algorithm:
         run_to(algorithm, 12)
-        task, sample = algorithm.task, algorithm.replay.sample(200)
+        envs, sample = algorithm.experience, sample_of(algorithm, 200)
     time = sample["index"] // 2 % 3
     seen, following, reward = (
         np.array(each, "f")[time, None] for each in ([1, 2, 3], [3, 4, 4], [1.5, 1.5, 1])
     )
-    np.testing.assert_array_equal(sample["observation"], task.normalized(seen))
-    np.testing.assert_array_equal(sample["next", "observation"], task.normalized(following))
-    np.testing.assert_array_equal(sample["next", "reward"], task.scaled(reward))
+    moments = envs._moments
+    for key, raw in (("observation", seen), (("next", "observation"), following)):
+        expected = (raw - moments["observation"].mean) / moments["observation"].deviation(0)
+        np.testing.assert_allclose(sample[key], expected, rtol=1e-6)
+    np.testing.assert_allclose(sample["next", "reward"], reward / moments["reward"].deviation(0), rtol=1e-6)
     np.testing.assert_array_equal(sample["next", "terminated"][:, 0], (time > 0) & (not truncate))
 
 
 def test_no_return_spans_episodes_that_were_lost():
     with built("dqn", lambda: bounded_counter(100), n_step=3) as algorithm:
         run_to(algorithm, 4)
-        algorithm.replay.end_episodes()
+        algorithm.experience._restarts += 1
         run_to(algorithm, 8)
-        sample = algorithm.replay.sample(200)
+        sample = sample_of(algorithm, 200)
     np.testing.assert_array_equal(sample["steps_to_next_obs"], np.array([3, 3, 2, 1] * 2)[sample["index"]])
 
 
@@ -156,11 +222,11 @@ def test_collecting_in_place_gives_what_collecting_does():
     batches = []
     for in_place in (False, True):
         with built("dqn", "CartPole-v1", num_envs=3, clip_rewards=True) as algorithm:
-            task, keys = algorithm.task, algorithm.replay.collected_keys
-            collect = functools.partial(task.collect_in_place, keys=keys) if in_place else task.collect
-            made = (collect(algorithm._act_at_random, 5) for _ in range(20))
+            envs, replay = algorithm.experience, algorithm.replay
+            keys, act = list(replay._sources.values()), replay._act_at_random
+            made = (envs._refill(keys, act, {}) if in_place else envs._roll_out({}, act) for _ in range(60))
             batches.append(
-                ([{key: batch[key].copy() for key in keys} for batch in made], task.drain_figures())
+                ([{key: batch[key].copy() for key in keys} for batch in made], envs._drain_figures())
             )
     torch.testing.assert_close(*batches, rtol=0, atol=0)
     assert batches[0][1]["episodes"] > 3
@@ -169,10 +235,10 @@ def test_collecting_in_place_gives_what_collecting_does():
 @pytest.mark.parametrize(("name", "discrete"), KINDS)
 def test_init_from_brings_the_targets_across_backends(name, discrete, tmp_path):
     env = "CartPole-v1" if discrete else "Pendulum-v1"
-    canter.train(name, env, out=tmp_path / "a", frames=28, tau=0.5, target_every=1, **SMALL)
     canter.train(
-        name, env, out=tmp_path / "b", frames=4, seed=1, backend="torch", init_from=tmp_path / "a", **SMALL
+        name, env, out=tmp_path / "a", frames=28, tau=0.5, target_every=1, **SMALL | {"backend": "fused"}
     )
+    canter.train(name, env, out=tmp_path / "b", frames=4, seed=1, init_from=tmp_path / "a", **SMALL)
     torch.testing.assert_close(networks_of(tmp_path / "a"), networks_of(tmp_path / "b"), rtol=0, atol=0)
 
 
@@ -180,7 +246,7 @@ def test_init_from_brings_the_targets_across_backends(name, discrete, tmp_path):
 def test_the_policy_explores_legally_and_exports(name, discrete):
     settings = {"final_epsilon": 0.5, "dueling": True} if name == "dqn" else {}
     with built(name, lambda: Delayed(discrete, masked=discrete), **settings) as algorithm:
-        policy = algorithm.policy()
+        policy = algorithm.experience._policy(algorithm)
     inputs = (torch.zeros(200, 2), torch.tensor([[False, True, True]] * 200))[: len(policy.input_keys)]
     with torch.no_grad():
         tried = policy.decide(dict(zip(policy.input_keys, inputs, strict=True)), explore=True)["action"]
@@ -199,13 +265,13 @@ def test_the_policy_explores_legally_and_exports(name, discrete):
 def test_only_the_critics_train_the_torso(name, discrete):
     with built(name, lambda: Delayed(discrete, "image"), warmup_frames=100) as algorithm:
         run_to(algorithm, 8)
-        terms = algorithm.terms(wrap(algorithm.replay.sample(4), [4]), True)
+        terms = algorithm.learner._update.terms(wrap(sample_of(algorithm, 4), [4]))
     weights = list(algorithm.actor.torso.parameters())
     for key in terms.keys() & {"loss", "loss_qvalue", "loss_actor"}:
         grads = torch.autograd.grad(terms[key], weights, retain_graph=True, allow_unused=True)
         assert all((grad is None) == (key == "loss_actor") for grad in grads)
-    assert set(weights) <= set(algorithm.optimizers["critic"].parameters)
-    assert "torso" in algorithm.networks["targets"]
+    assert set(weights) <= set(algorithm.learner._update._groups["main"])
+    assert any(name.startswith("targets.actor.torso.") for name in algorithm._weights())
 
 
 @pytest.mark.parametrize(("name", "discrete"), KINDS)
@@ -213,11 +279,12 @@ def test_an_update_stays_on_its_device(name, discrete, monkeypatch):
     env = functools.partial(Delayed, discrete, "dict", masked=discrete)
     with built(name, env, prioritized=True, n_step=2, warmup_frames=100) as on_cpu:
         run_to(on_cpu, 8)
-        monkeypatch.setattr(torch.optim, "Adam", lambda *_, **__: None)  # It would read its rate.
-        algorithm = algorithm_class(name)(replace(on_cpu.settings, device="meta"), on_cpu.task, None)
-        figures = algorithm._autograd(wrap(on_cpu.replay.sample(4), [4]).to("meta"), True)
-    trained = [weight for optimizer in algorithm.optimizers.values() for weight in optimizer.parameters]
-    tensors = [*figures.values(), *(weight.grad for weight in trained), *algorithm.loss.state_dict().values()]
+        settings = replace(on_cpu.settings, device="meta", backend="fused")
+        monkeypatch.setattr("canter.training.learner.capture", lambda function: function)
+        algorithm = algorithm_class(name)(settings, on_cpu.experience)
+        figures = algorithm.learner._update._judge(wrap(sample_of(on_cpu, 4), [4]).to("meta"), (), ())
+    trained = algorithm.learner._update._weights
+    tensors = [*figures.values(), *(weight.grad for weight in trained), *algorithm._weights().values()]
     assert all(tensor.is_meta for tensor in tensors)
 
 
@@ -255,13 +322,8 @@ def test_atari_keeps_each_frame_once():
 
 @pytest.mark.parametrize(("name", "env"), [("dqn", "Acrobot-v1"), ("sac", "Pendulum-v1")])
 def test_warm_up_actions_are_held(name, env):
-    from canter.runs.catalogue import algorithm_class
-    from canter.sources.envs.source import env_source
-    from canter.runs.planning import plan_run
-
-    source = env_source(env, {})
-    settings = plan_run(name, source, {"num_envs": 4, "rollout_steps": 1, "warmup_hold": 5})[0].settings
-    algorithm = algorithm_class(name)(settings, source.make_task(settings), None)
-    holds = np.stack([algorithm.next_batch()["action"].copy() for _ in range(40)]).reshape(8, 5, 4)
+    with built(name, env, num_envs=4, rollout_steps=1, warmup_hold=5) as algorithm:
+        run_to(algorithm, 160)
+    holds = algorithm.replay._buffer["action"].numpy().swapaxes(0, 1).reshape(8, 5, 4)
     assert (holds == holds[:, :1]).all()
     assert len(np.unique(holds[:, 0], axis=0)) > 4

@@ -6,11 +6,9 @@ import pytest
 import torch
 
 import canter
-from canter.training.experience.episodes import EpisodeLog, RewardScaler
-from canter.runs.catalogue import algorithm_class
 from canter.envs import GymEnv, StepCounter
-from canter.sources.envs.source import env_source
-from canter.runs.planning import plan_run
+from canter.training.experience.episodes import EpisodeLog, RewardScaler
+from tests.algorithms.building import built
 from tests.toy_envs import GymCounter
 from tests.toy_tasks import ArrayMatch, Forbidden, Match, Recall, make_torso, play
 
@@ -47,7 +45,7 @@ def test_each_algorithm_learns_on_each_backend(train, algorithm, backend, act):
 def test_ppo_learns_in_every_kind_of_space(train, observe, act):
     make = functools.partial(Match, observe, act)
     agent = train("ppo", make, **QUICK | ({"frames": 1000, "lr": 1e-3} if "image" in observe else {}))
-    assert agent.summary["backend"] == ("torch" if "image" in observe else "fused")
+    assert agent.summary["backend"] == "fused"
     assert play(canter.load(agent.run), make()) > 0.85
 
 
@@ -118,12 +116,18 @@ def test_the_users_torso_by_name_and_as_an_object(train):
 
 @pytest.mark.parametrize(("truncate", "targets"), [(True, [2.25, 2.5]), (False, [1.5, 1.0])])
 def test_a_time_limit_bootstraps_from_the_true_last_observation(truncate, targets):
-    source = env_source(functools.partial(GymCounter, 2, truncate), {})
     plain = {"normalize_observations": False, "normalize_rewards": False, "hidden": ()}
-    settings = plan_run("ppo", source, plain | {"num_envs": 1, "rollout_steps": 4, "gamma": 0.5})[0].settings
-    algorithm = algorithm_class("ppo")(settings, source.make_task(settings), None)
-    algorithm.critic[0].weight.data.fill_(1)  # V(s) = s
-    columns = algorithm.with_advantages(algorithm.next_batch(), 1.0, 1)
+    with built(
+        "ppo",
+        functools.partial(GymCounter, 2, truncate),
+        num_envs=1,
+        rollout_steps=4,
+        gamma=0.5,
+        gae_lambda=1,
+        **plain,
+    ) as ppo:
+        ppo.critic[0].weight.data.fill_(1)  # V(s) = s
+        columns = ppo.advantages(ppo.experience.collect())
     assert columns["value_target"].ravel().tolist() == targets * 2
 
 
@@ -131,7 +135,7 @@ def test_episode_sums_span_batches():
     reward, done = np.ones((1, 2, 1), np.float32), np.array([[[False], [False]], [[True], [False]]])[:, None]
     log, scaler = EpisodeLog(1), RewardScaler(1, 0.5)
     for flags in done:
-        log.add({("next", "reward"): reward, ("next", "done"): flags})
+        log.add(reward, flags)
         scaler.observe(reward, flags)
     assert log.drain() == {"episodes": 1, "return": 3, "length": 3}
     assert log.drain() == {}

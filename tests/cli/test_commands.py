@@ -148,7 +148,7 @@ def test_an_error_in_the_users_env_is_named_with_its_line(canter, tmp_path, comm
 
 
 def test_a_fault_of_canters_keeps_its_traceback(canter, monkeypatch):
-    monkeypatch.setattr("canter.algorithms.ppo.PPO.update", None)
+    monkeypatch.setattr("canter.algorithms.ppo.PPO.make_loss", None)
     with pytest.raises(TypeError, match="not callable"):
         canter(f"train ppo CartPole-v1 {TINY}")
 
@@ -158,7 +158,7 @@ def test_a_fault_of_canters_keeps_its_traceback(canter, monkeypatch):
 )
 def test_more_envs_than_fit_in_memory_are_refused_before_any_is_made(canter, monkeypatch, flags):
     monkeypatch.setattr("canter.sources.machine.memory_limit", lambda: 10**9)
-    monkeypatch.setattr("canter.sources.envs.source.EnvSource.make_task", None)
+    monkeypatch.setattr("canter.sources.envs.source.EnvSource.make_experience", None)
     status, _, errors = canter(f"train a2c {flags} --rollout-steps 1")
     assert status == 2
     assert "Lower --num-envs or --workers" in errors

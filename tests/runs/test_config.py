@@ -3,11 +3,11 @@ import codecs
 import pytest
 from gymnasium import registry
 
-from canter.runs.catalogue import ALGORITHMS
+from canter.algorithms import _BUILT_IN
 from canter.core.errors import UsageError
 from canter.runs.config import RunConfig, presets, read_config_file
-from canter.sources.envs.source import env_source
 from canter.runs.planning import plan_run
+from canter.sources.envs.source import env_source
 
 TEXT = 'frames = 1e6\nnum-envs = 8\nhidden = [32, 16]\nlr_schedule = "constant"\n\n[env-args]\ng = 9.5\n'
 
@@ -84,6 +84,6 @@ def test_env_arguments_survive_the_config_file(tmp_path, value):
     assert RunConfig.from_file(tmp_path / "config.toml") == config
 
 
-@pytest.mark.parametrize("algorithm", [name for name, entry in ALGORITHMS.items() if entry.actions])
+@pytest.mark.parametrize("algorithm", [name for name in _BUILT_IN if name != "grpo"])
 def test_presets_name_real_envs_and_settings(algorithm):
     assert set(presets(algorithm)) <= set(registry)

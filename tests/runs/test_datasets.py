@@ -11,8 +11,8 @@ import canter
 from canter.algorithms.iql import IQLSettings
 from canter.cli import main
 from canter.core.errors import UsageError
-from canter.runs.envs import evaluation
-from canter.sources.envs.source import env_source
+from canter.sources.envs import evaluation
+from canter.sources.envs.datasets import open_source
 from tests.toy_datasets import minari, random_steps, write  # noqa: F401
 from tests.toy_tasks import Match
 
@@ -60,8 +60,10 @@ def line(start, steps, terminated=False, **changes):
 
 def everything(name, **settings):
     plain = {"normalize_observations": False, "normalize_rewards": False}
-    task = env_source(name, {}).make_task(IQLSettings(**plain | settings))
-    return {key: array.ravel().tolist() for key, array in task.take(np.arange(len(task))).items()}
+    dataset = open_source(name, {}).make_experience(IQLSettings(**plain | settings | {"batch_size": 2000}))
+    sample = dataset.sample()
+    firsts = np.unique(sample.pop("index"), return_index=True)[1]
+    return {key: array[firsts].ravel().tolist() for key, array in sample.items()}
 
 
 def test_recording_is_lossless_and_holds_just_the_evaluated_episodes(train, minari):
@@ -117,7 +119,7 @@ def test_minari_recovers_the_env_with_its_arguments(train, minari):
     dataset = minari.load_dataset("moon-v0")
     assert dataset.recover_environment().unwrapped.g == 3.0
     assert dataset[0].truncations.tolist() == [False] * 6 + [True]
-    source = env_source("minari:moon-v0", {})
+    source = open_source("minari:moon-v0", {})
     assert source.preset_name == "Pendulum-v1"
     assert source.real_env().make_raw().spec.max_episode_steps == 7
 

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from canter.runs.catalogue import algorithm_class
 from canter.cli import main
 from canter.core.errors import UsageError
+from canter.runs.catalogue import algorithm_class
 from canter.runs.config import RunConfig
 from canter.runs.folder import RunFolder
 from canter.runs.reports.curves import interquartile_mean, learning_curves, summary

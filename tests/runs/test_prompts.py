@@ -12,8 +12,8 @@ import torch
 import canter
 from canter.cli import main
 from canter.core.errors import UsageError
-from canter.sources.prompts import open_source
 from canter.runs.folder import RunFolder
+from canter.sources.prompts import open_source
 from examples import last_word
 from tests.tiny_models import TEMPLATE, first_word, save_model
 

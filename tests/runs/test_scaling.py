@@ -3,6 +3,7 @@
 import copy
 import functools
 import threading
+import types
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -12,17 +13,19 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import canter
-from canter.algorithms.common.on_policy import vtrace
-from canter.runs.catalogue import algorithm_class
 from canter.collectors.actors import ActorReplacedWarning
+from canter.collectors.remote import POLICY_VERSION
+from canter.collectors.team import Member
 from canter.core.errors import UsageError
 from canter.core.moments import RunningMoments
-from canter.core.ranks import ALONE, Ranks
+from canter.core.ranks import Ranks
 from canter.objectives.value.functional import vtrace_advantage_estimate
-from canter.sources.envs.source import env_source
+from canter.runs.catalogue import algorithm_class
 from canter.runs.folder import RunFolder
-from canter.runs.scaling import made_algorithm, own_settings
+from canter.runs.scaling import own_settings
+from canter.training import Advantages
 from examples import ray_collector
+from tests.algorithms.building import built
 from tests.fake_ray import clusters  # noqa: F401
 from tests.scaling_checks import UPDATES, check_update
 
@@ -38,7 +41,14 @@ def test_vtrace_is_the_sum_in_the_paper(seed, lmbda):
     done = terminated | truncated
     next_value[:, :-1] = np.where(done[:, :-1], next_value[:, :-1], value[:, 1:])
     arrays = (value, next_value, reward, done, terminated)
-    advantage, target = vtrace(gamma, lmbda, log_ratio, *arrays)
+    estimator = Advantages.__new__(Advantages)
+    estimator._gae, estimator._log_probs = (
+        types.SimpleNamespace(gamma=gamma, lmbda=lmbda),
+        lambda _: log_ratio[..., 0],
+    )
+    batch = {("next", "reward"): reward, ("next", "done"): done, ("next", "terminated"): terminated}
+    found = estimator._corrected(batch | {"action_log_prob": np.zeros((1, steps))}, value, next_value)
+    advantage, target = found["advantage"], found["value_target"]
 
     rho = np.minimum(1, np.exp(log_ratio)).ravel()
     errors = rho * (reward + gamma * next_value * ~terminated - value).ravel()
@@ -74,18 +84,19 @@ def test_moments_that_grew_apart_merge_into_those_of_all_rows(counts, offset):
 
 @pytest.mark.parametrize(("name", "env", "options"), UPDATES)
 def test_a_batch_is_corrected_only_as_far_as_it_is_stale(name, env, options):
-    kind = algorithm_class(name)
-    options = BRIEF | options | {"device": "cpu", "workers": 2, "ray": "local"}
-    with made_algorithm(name, kind.Settings(**options), env_source(env, {}), None, ALONE) as learner:
-        batch = learner.next_batch()
-        fresh = learner.with_advantages(batch, 0.9, 16)
-        stale = learner.with_advantages(
-            batch | {"action_log_prob": batch["action_log_prob"] + np.log(2)}, 0, 16
+    with built(
+        name, env, **BRIEF | options | {"workers": 2, "ray": "local", "normalize_observations": False}
+    ) as learner:
+        traced, untraced = (Advantages(learner.critic, 0.99, lmbda) for lmbda in (0.9, 0))
+        batch = learner.experience.collect()
+        fresh, stale = (
+            traced(batch),
+            untraced(batch | {"action_log_prob": batch["action_log_prob"] + np.log(2)}),
         )
-        learner.settings = kind.Settings(**options | {"ray": None})
-        for key, expected in learner.with_advantages(batch, 0.9, 16).items():
+        del batch[POLICY_VERSION]
+        for key, expected in traced(batch).items():
             np.testing.assert_allclose(fresh[key], expected, atol=1e-4)
-        one_step = learner.with_advantages(batch, 0, 16)
+        one_step = untraced(batch)
         np.testing.assert_allclose(stale["advantage"], one_step["advantage"] / 2, atol=1e-4)
         np.testing.assert_allclose(stale["action_log_prob"], one_step["action_log_prob"], atol=1e-5)
 
@@ -122,12 +133,15 @@ def test_the_example_weighs_a_stale_step_once(monkeypatch):
     assert max(drifts[::24]) < 1e-6 < max(drifts)  # The ratio is 1 in the first of each batch's updates.
 
 
-def test_a_ray_run_resumes_with_new_seeds_and_also_without_ray(train, request):
+def test_a_ray_run_resumes_with_new_seeds_and_also_without_ray(train, monkeypatch):
+    seeds, set_seed = [], Member.set_seed
+    monkeypatch.setattr(
+        Member, "set_seed", lambda self, seed, *more: seeds.append(seed) or set_seed(self, seed, *more)
+    )
     agent = train("a2c", "CartPole-v1", ray="local", **BRIEF | {"workers": 3})
     assert (agent.config.settings.num_envs, agent.summary["frames"]) == (6, 288)
     assert canter.resume(agent.run, frames=384, progress=False).summary["frames"] == 384
-    hosts = [actor.host for cluster in request.getfixturevalue("clusters") for actor in cluster.actors]
-    assert len({host._served._algorithm.settings.seed for host in hosts}) == 6
+    assert len({*seeds[:3], *seeds[-3:]}) == 6
     RunFolder(agent.run).write_config(agent.config.changed(ray=None, workers=0))
     assert canter.resume(agent.run, frames=480, progress=False).summary["updates"] == 5
 

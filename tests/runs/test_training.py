@@ -158,13 +158,13 @@ def test_a_run_is_written_by_one_process_and_never_overwritten(train, tmp_path):
     ("frame", "message"), [(384, "frame 512: .* is nan"), (512, "frame 512: the weight critic")]
 )
 def test_a_nan_stops_the_run_and_keeps_the_last_good_checkpoint(train, tmp_path, monkeypatch, frame, message):
-    def poisoned(self, batch, update=PPO.update):
-        figures = update(self, batch)
-        if self.frames == frame:
+    def poisoned(self, advance=PPO.advance):
+        figures = advance(self)
+        if self.experience.frames == frame:
             self.critic[0].weight.data[0, 0] = torch.nan
         return figures
 
-    monkeypatch.setattr(PPO, "update", poisoned)
+    monkeypatch.setattr(PPO, "advance", poisoned)
     with pytest.raises(DivergedError, match=message):
         train("ppo", "CartPole-v1", **SMALL, out=tmp_path / "run")
     monkeypatch.undo()

@@ -20,7 +20,7 @@ def thread_count(layer_sizes: Sequence[int], rows: int) -> int:
 
 @contextlib.contextmanager
 def limited_threads(threads: int) -> Iterator[None]:
-    """Give torch that many threads and NumPy's BLAS one, since the idle threads of two pools spin against each other."""
+    """Give torch that many threads and NumPy's BLAS one, since idle threads of two pools spin against each other."""
     before = torch.get_num_threads()
     try:
         with threadpoolctl.threadpool_limits(1, user_api="blas"):

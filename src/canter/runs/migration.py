@@ -28,7 +28,7 @@ def migrated(checkpoint: dict[str, Any]) -> dict[str, Any]:
         moments["optimizer"] = moments.pop("critic_optimizer")
     elif "optimizer_0" in moments:
         networks = {re.sub(r"^critic_", "critics.", name): weight for name, weight in networks.items()}
-    elif next(iter(networks)).startswith("model."):  # GRPO kept its weights sorted by name.
+    elif next(iter(networks)).startswith("model."):
         networks = {name.replace("/", "."): weight for name, weight in networks.items()}
     for pattern, new in _RENAMED.items():
         networks = {re.sub(pattern, new, name): weight for name, weight in networks.items()}

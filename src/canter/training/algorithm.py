@@ -78,7 +78,7 @@ class Algorithm(ABC):
         return walk("", vars(self))
 
     def _weights(self) -> dict[str, Tensor]:
-        """Each tensor once, under the first name that reaches it. A target is named after the weight that it follows."""
+        """Each tensor once, under the first name that reaches it. A target is named after its source."""
         tensors, sources = {}, {}
         for name, part, _ in self._held():
             if isinstance(part, Tensor):

@@ -21,7 +21,7 @@ from canter.training.networks.board import Board, BoardPolicy
 
 
 class SelfPlay(Experience):
-    """Games that a `BoardPolicy` plays against itself, and a `ReplayBuffer` of their positions, which `frames` count."""
+    """Games that a `BoardPolicy` plays against itself, and a `ReplayBuffer` of them. A frame is a position."""
 
     _unit, _evaluations = "position", 10
     _workers: WorkerPool | None = None

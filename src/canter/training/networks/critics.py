@@ -6,12 +6,13 @@ from tensordict.nn import TensorDictSequential
 from torch import Tensor, nn
 
 from canter.modules import ValueOperator
+from canter.modules.mlp import LayerStack
 from canter.objectives.ensemble import Ensemble, ListEnsemble, StackedEnsemble
 from canter.training.networks.actor import Actor
 from canter.training.networks.layers import make_mlp
 
 
-class Critic(nn.Sequential):
+class Critic(LayerStack):
     """The layers from an actor's features to a state's value.
 
     Args:

@@ -12,12 +12,13 @@ from canter.core.record import Record
 from canter.modules import IndependentNormal, MaskedCategorical, ProbabilisticActor, QValueActor, TanhNormal
 from canter.modules.categorical import IndexCategorical
 from canter.modules.kernels.draws import NO_BOUNDS, choose, epsilon_greedy, perturb
+from canter.modules.mlp import LayerStack
 
 _LOG_STD_RANGE = (-20.0, 2.0)
 _UNIT_BOUNDS = np.array([[0], [1]], np.float32)
 
 
-class Head(nn.Sequential):
+class Head(LayerStack):
     """An `Actor` fills it with layers. Training, `act`, evaluation, export and the loss all go by its methods."""
 
     def _fit_to(self, actor: nn.Module, actions: int) -> int:

@@ -19,7 +19,6 @@ from torch import distributions, nn
 from canter.core.errors import UsageError
 from canter.core.record import flatten
 from canter.core.specs import Bounded, OneHot
-from canter.modules.kernels.policy import fuse_policy
 from canter.modules import (
     MLP,
     Actor,
@@ -32,6 +31,7 @@ from canter.modules import (
     TanhNormal,
     ValueOperator,
 )
+from canter.modules.kernels.policy import fuse_policy
 
 
 def mlp(outputs, inputs=4):

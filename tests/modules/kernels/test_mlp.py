@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from torch import nn
 
 from canter.core.errors import UsageError
-from canter.fused.adam import FusedAdam
-from canter.modules.kernels.mlp import FusedMLP, why_not_fusable
+from canter.modules.kernels.layers import why_not_fusable
+from canter.modules.kernels.mlp import FusedMLP
 from canter.modules.mlp import MLP
 
 LAYERS = st.tuples(
@@ -22,20 +22,13 @@ def assert_close(array, tensor):
     np.testing.assert_allclose(array, tensor.detach().numpy(), rtol=1e-4, atol=2e-5)
 
 
-def assert_equals_autograd(fused, rows):
-    reference = copy.deepcopy(fused.module)
-    x = torch.randn(rows, fused.in_features, requires_grad=True)
-    grad_out = torch.randn(rows, fused.out_features)
-    out = reference(x)
-    expected_input, *expected = torch.autograd.grad(out, [x, *reference.parameters()], grad_out)
-    assert_close(fused.forward(x.detach().numpy()), out)
-    assert_close(fused.backward(grad_out.numpy(), input=True), expected_input)
-    for parameter, grad in zip(fused.module.parameters(), expected, strict=True):
-        assert_close(parameter.grad, grad)
+def assert_equals_torch(fused, rows):
+    x = torch.randn(rows, fused.in_features)
+    assert_close(fused.forward(x.numpy()), fused.module(x))
 
 
 @given(st.integers(1, 20), st.lists(LAYERS, min_size=1, max_size=4), st.lists(st.integers(0, 70), max_size=3))
-def test_both_passes_equal_autograd(width, layers, row_counts):
+def test_the_forward_pass_equals_torchs(width, layers, row_counts):
     torch.manual_seed(0)
     module = nn.Sequential()
     for out, activation, bias in layers:
@@ -43,24 +36,13 @@ def test_both_passes_equal_autograd(width, layers, row_counts):
         width = out
     fused = FusedMLP(module)
     for rows in (1, *row_counts, 1):
-        assert_equals_autograd(fused, rows)
+        assert_equals_torch(fused, rows)
 
 
 def test_many_row_counts():
     fused = FusedMLP(MLP(3, 2, num_cells=[8]))
     for rows in [*range(1, 20), 3]:
-        assert_equals_autograd(fused, rows)
-
-
-def test_the_input_gradient_alone_leaves_the_weights_gradients():
-    module = MLP(6, 1, num_cells=[256, 256], activation_class=nn.ReLU, activate_last_layer=False)
-    fused, x = FusedMLP(module), torch.randn(9, 6, requires_grad=True)
-    optimizer = FusedAdam(module.parameters(), lr=1)
-    optimizer.gradients.fill_(7)
-    fused.forward(x.detach().numpy())
-    grad = fused.backward(np.ones((9, 1), np.float32), weights=False, input=True)
-    assert_close(grad, torch.autograd.grad(module(x).sum(), x)[0])
-    assert (optimizer.gradients == 7).all()
+        assert_equals_torch(fused, rows)
 
 
 def activation_alone(activation, width):
@@ -96,7 +78,7 @@ def test_strided_and_read_only_inputs():
     "change",
     [
         lambda module: nn.init.normal_(module[0].weight),
-        lambda module: FusedAdam(module.parameters(), lr=1).weights.mul_(2),
+        lambda module: setattr(module[0].weight, "data", 2 * module[0].weight.data),
         lambda module: module.load_state_dict(MLP(3, 2, num_cells=[8]).state_dict(), assign=True),
         lambda module: module.share_memory()[0].bias.data.add_(1),
         lambda module: module.zero_grad(),
@@ -104,31 +86,22 @@ def test_strided_and_read_only_inputs():
 )
 def test_changed_parameters_are_seen(change):
     fused = FusedMLP(MLP(3, 2, num_cells=[8]))
-    assert_equals_autograd(fused, 4)
+    assert_equals_torch(fused, 4)
     change(fused.module)
-    assert_equals_autograd(fused, 4)
+    assert_equals_torch(fused, 4)
 
 
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda value: pickle.loads(pickle.dumps(value))])
 def test_a_copy_follows_its_own_module(clone):
     fused = clone(FusedMLP(MLP(3, 2, num_cells=[8])))
     nn.init.normal_(fused.module[0].weight)
-    assert_equals_autograd(fused, 4)
+    assert_equals_torch(fused, 4)
 
 
 @pytest.mark.parametrize("x", [np.zeros((2, 3)), np.zeros((2, 4), "f"), np.zeros(3, "f"), torch.zeros(2, 3)])
 def test_a_wrong_input_is_named(x):
     with pytest.raises(UsageError, match=r"float32 array of shape \[rows, 3\]"):
         FusedMLP(nn.Linear(3, 2)).forward(x)
-
-
-def test_a_wrong_gradient_is_named():
-    fused = FusedMLP(nn.Linear(3, 2))
-    with pytest.raises(UsageError, match="before backward"):
-        fused.backward(np.zeros((4, 2), "f"))
-    fused.forward(np.zeros((4, 3), "f"))
-    with pytest.raises(UsageError, match=r"\[4, 1\], not \[4, 2\]"):
-        fused.backward(np.zeros((4, 1), "f"))
 
 
 class Residual(nn.Sequential):
@@ -156,11 +129,9 @@ def changed(change):
         (nn.Sequential(nn.Tanh(), nn.Linear(3, 3)), "does not follow"),
         (nn.Sequential(nn.Linear(3, 3), nn.ReLU(), nn.Tanh()), "does not follow"),
         (nn.Sequential(nn.Linear(3, 4), nn.Linear(3, 3)), "do not fit"),
-        (nn.Sequential(*[nn.Linear(3, 3)] * 2), "share"),
         (changed(lambda m: m.register_forward_pre_hook(print)), "hooks"),
         (changed(lambda m: m[1].register_forward_hook(print)), "hooks"),
         (changed(lambda m: m[0].register_full_backward_hook(print)), "hooks"),
-        (changed(lambda m: m[0].weight.register_hook(print)), "hooks"),
         (changed(lambda m: setattr(m[0], "forward", abs)), "replaced forward"),
         (changed(lambda m: nn.utils.parametrizations.weight_norm(m[0])), "parametrised"),
     ],
@@ -174,3 +145,7 @@ def test_what_cannot_be_fused_says_why(module, reason):
 def test_plain_networks_are_fusable():
     assert why_not_fusable(nn.Linear(3, 2)) is None
     assert why_not_fusable(MLP(3, 2, num_cells=[8, 8], activate_last_layer=True)) is None
+
+
+def test_layers_may_share_weights():
+    assert_equals_torch(FusedMLP(nn.Sequential(*[nn.Linear(3, 3)] * 2)), 4)

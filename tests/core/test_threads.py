@@ -4,7 +4,6 @@ import pytest
 import threadpoolctl
 import torch
 
-from canter.core.errors import UsageError
 from canter.core.threads import limited_threads, thread_count
 
 
@@ -22,17 +21,10 @@ def test_thread_count_grows_with_the_work_up_to_theusable_cores(monkeypatch):
 
 def test_pools_are_set_and_then_restored_even_after_an_error():
     before = pool_sizes()
-    with limited_threads(blas=2, torch_threads=1):
+    with limited_threads(2):
         outer = pool_sizes()
-        assert outer == ([2] * len(before[0]), 1)
-        with limited_threads(blas=1, torch_threads=2):
-            assert pool_sizes() == ([1] * len(before[0]), 2)
-        with pytest.raises(KeyError), limited_threads(blas=1, torch_threads=2):
+        assert outer == ([1] * len(before[0]), 2)
+        with pytest.raises(KeyError), limited_threads(1):
             raise KeyError
         assert pool_sizes() == outer
     assert pool_sizes() == before
-
-
-def test_zero_threads_are_refused():
-    with pytest.raises(UsageError, match="at least 1"), limited_threads(0, 1):
-        pass
