@@ -9,8 +9,10 @@ import statistics
 import time
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import psutil
+import torch
 
 from benchmarks.isolated import require_isolation
 from canter.core.ranks import joined_ranks
@@ -35,11 +37,12 @@ def learner(**settings: Any) -> Any:
 
 
 def report_steps(name: str, ppo: Any, pause: float = 0.0) -> None:
-    report(f"{name}, batch and update in turn", lambda: ppo.update(ppo.next_batch()))
-    report(f"{name}, batch", ppo.next_batch, pause=pause)
-    batch = ppo.next_batch()
+    report(f"{name}, batch and update in turn", ppo.advance)
+    report(f"{name}, batch", ppo.experience.collect, pause=pause)
+    batch = ppo.experience.collect()
     time.sleep(pause)
-    report(f"{name}, update", lambda: ppo.update(batch))
+    with mock.patch.object(ppo.experience, "collect", return_value=batch):
+        report(f"{name}, update", ppo.advance)
 
 
 def measure_ray() -> None:
@@ -47,9 +50,9 @@ def measure_ray() -> None:
         report_steps("One process", ppo)
     with learner(ray="local") as ppo:
         report_steps("Two actors", ppo, pause=0.3)  # After it, the actors' rollouts are waiting.
-        print(f"A batch: {len(pickle.dumps(ppo.next_batch())):,} bytes")
+        print(f"A batch: {len(pickle.dumps(ppo.experience.collect())):,} bytes")
         time.sleep(0.3)
-        weights, pool = ppo.actor.state_dict(), ppo.task._pool
+        weights, pool = ppo.experience._ray.policy.state_dict(), ppo.experience._ray._pool
         print(f"The actor's weights: {sum(weight.nbytes for weight in weights.values()):,} bytes")
         report("Publishing them", lambda: pool.publish(weights, pool.version + 1), repeats=99)
         listening = [each.laddr.ip for each in psutil.net_connections() if each.status == psutil.CONN_LISTEN]
@@ -59,8 +62,10 @@ def measure_ray() -> None:
 def measure_ranks() -> None:
     with learner() as ppo:
         report_steps("Two ranks", ppo)
-        gradients = ppo.optimizer.gradients
-        report(f"Averaging {gradients.nbytes:,} bytes", lambda: ppo.ranks.average([gradients]), repeats=499)
+        gradients = torch.zeros(sum(weight.numel() for weight in ppo.loss.parameters()))
+        report(
+            f"Averaging {gradients.nbytes:,} bytes", lambda: joined_ranks().average(gradients), repeats=499
+        )
 
 
 if __name__ == "__main__":

@@ -37,7 +37,7 @@ def against_mcts_bot(agent: canter.Agent, games: int, simulations: int, rollouts
 def against_untrained(agent: canter.Agent, games: int, simulations: int) -> np.ndarray:
     """Each opening of two random moves is played from both sides, since both players are deterministic."""
     torch.manual_seed(0)
-    game, untrained = agent.game, BoardPolicy(agent.policy.interface, agent.policy.settings)
+    game, untrained = agent.game, BoardPolicy(agent.policy.settings, agent.policy.interface)
     openings = random_openings(game, np.full(games // 2, 2), np.random.default_rng(0))[0].repeat(2, 0)
     players = [
         lambda states, policy=policy: policy.search(game, states, simulations).action

@@ -63,15 +63,15 @@ def check_update(ranks, name, env, options):
         # The same minibatches: the next eight rows of each rank.
         shared.experience.rng = types.SimpleNamespace(permutation=np.arange)
         single.experience.rng = types.SimpleNamespace(
-            permutation=lambda n: np.arange(n).reshape(2, -1, min(8, n // 2)).swapaxes(0, 1).ravel()
+            permutation=lambda n: np.arange(n).reshape(2, -1, 8).swapaxes(0, 1).ravel()
         )
         shared.experience.collect, single.experience.collect = lambda: batch, lambda: joined
         figures, expected = shared.advance(), single.advance()
         for name in ("explained_variance", "max_ratio", "ESS"):  # These are no means over rows.
             figures.pop(name, None), expected.pop(name, None)
         assert figures == pytest.approx(expected, rel=1e-3, abs=1e-5)
-        weights = shared._state()["networks"]
-        torch.testing.assert_close(weights, single._state()["networks"], rtol=0, atol=2e-6)
+        weights = {name: weight.detach() for name, weight in shared._weights().items()}
+        torch.testing.assert_close(weights, single._weights(), rtol=0, atol=2e-6)
         torch.testing.assert_close(*ranks.gather(weights), rtol=0, atol=0)
         moves = [(weights[key] - before["networks"][key]).abs().max() for key in weights]
         assert min(moves) > 0  # Not more: the steps of a single bias can nearly cancel.

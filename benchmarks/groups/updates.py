@@ -1,4 +1,4 @@
-"""A batch collected and learned from, as in `training`. These let a comparison watch the fused kernels."""
+"""A batch collected and learned from, as in `training`. These let a comparison watch the captured updates."""
 
 from collections.abc import Callable, Iterator
 
@@ -8,15 +8,15 @@ from benchmarks.trainers import WORK, canter_settings
 
 def learning(algorithm: str, backend: str) -> Workload:
     def setup(library: str) -> Iterator[Callable[[], object]]:
-        from canter.runs.launch import _built, family, plan_run
+        from canter.runs.launch import _built, plan_run
+        from canter.sources.envs.source import env_source
 
         given = canter_settings(algorithm, backend) | {"frames": 100_000, "threads": 1, "seed": 0}
-        source = family(algorithm).open_source(WORK[algorithm].env, given)
-        config, _ = plan_run(algorithm, source, given)
-        with _built(config, source, None, fresh=True) as learner:
+        source = env_source(WORK[algorithm].env, {})
+        with _built(plan_run(algorithm, source, given)[0], source, None, fresh=True) as learner:
             while not learner.updates:
-                learner.update(learner.next_batch())
-            yield lambda: learner.update(learner.next_batch())
+                learner.advance()
+            yield learner.advance
 
     return Workload(f"{algorithm.upper()}, {backend}, a batch", setup, quick=backend == "fused")
 

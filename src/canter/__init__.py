@@ -3,6 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from canter.core.version import __version__ as __version__
+
 if TYPE_CHECKING:
     from canter.core.errors import UsageError
     from canter.core.pool import WorkerError
@@ -12,7 +14,6 @@ if TYPE_CHECKING:
     from canter.runs.reports.export import export
     from canter.runs.reports.plot import plot
 
-__version__ = "0.1.0"
 __all__ = ["Agent", "UsageError", "WorkerError", "evaluate", "export", "load", "plot", "resume", "train"]
 
 _HOMES = {

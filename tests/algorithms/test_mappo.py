@@ -219,4 +219,4 @@ def test_it_beats_the_random_policy_on_simple_spread(train, seed):
     agent = train("mappo", "pettingzoo:simple_spread", seed=seed)
     first = json.loads((agent.run / "metrics.jsonl").read_text().splitlines()[0])
     assert first["return"] < -23  # The random policy gets about -27.
-    assert canter.evaluate(agent, episodes=200, seed=100)["return"] > -21
+    assert canter.evaluate(agent, episodes=200, seed=100)["return"] > -20

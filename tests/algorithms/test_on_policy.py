@@ -44,7 +44,8 @@ def test_each_algorithm_learns_on_each_backend(train, algorithm, backend, act):
 )
 def test_ppo_learns_in_every_kind_of_space(train, observe, act):
     make = functools.partial(Match, observe, act)
-    agent = train("ppo", make, **QUICK | ({"frames": 1000, "lr": 1e-3} if "image" in observe else {}))
+    own = {"frames": 1000, "lr": 1e-3} if "image" in observe else {"initial_log_std": -1}
+    agent = train("ppo", make, **QUICK | own)
     assert agent.summary["backend"] == "fused"
     assert play(canter.load(agent.run), make()) > 0.85
 

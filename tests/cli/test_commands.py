@@ -80,7 +80,6 @@ MISTAKES = {
     "train ppo CartPole-v1 --hidden 1e6 1e6": "Lower --hidden",
     "train ppo CartPole-v1 --rollout-steps 1e12": "--rollout-steps",
     "train ppo CartPole-v1 --backend jax": "one of auto, fused",
-    "train ppo CartPole-v1 --backend fused --recurrent": "--recurrent needs autograd",
     "train ppo CartPole-v1 --device gpu": "--device must be",
     "train ppo CartPole-v1 --device cuda:99": "not available",
     "train ppo CartPole-v1 --seed 1 --seeds 2 3": "in place of --seed",

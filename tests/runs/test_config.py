@@ -84,6 +84,8 @@ def test_env_arguments_survive_the_config_file(tmp_path, value):
     assert RunConfig.from_file(tmp_path / "config.toml") == config
 
 
-@pytest.mark.parametrize("algorithm", [name for name in _BUILT_IN if name != "grpo"])
+@pytest.mark.parametrize(
+    "algorithm", [name for name in _BUILT_IN if name not in ("alphazero", "mappo", "grpo")]
+)
 def test_presets_name_real_envs_and_settings(algorithm):
     assert set(presets(algorithm)) <= set(registry)

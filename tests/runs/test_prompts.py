@@ -111,7 +111,7 @@ def test_evaluation_takes_other_prompts_and_another_reward(learned, tmp_path):
 def test_no_held_out_prompt_is_trained_on_even_if_repeated_or_reordered(tmp_path):
     sides = []
     for lines in (LINES, LINES[::-1] * 2):
-        source = open_source(write(tmp_path / "p.jsonl", lines), {"reward": first_word})
+        source = open_source(write(tmp_path / "p.jsonl", lines), {"reward": first_word, "held_out": 0.1})
         sides.append([{line.prompt for line in side} for side in (source.training, source.held_out)])
     assert sides[0] == sides[1]
     assert [len(side) for side in sides[0]] == [75, 9]

@@ -8,7 +8,6 @@ from typing import Any, Literal, Self
 import torch
 from torch import Tensor
 
-from canter import UsageError
 from canter.training import (
     Algorithm,
     BoardPolicy,
@@ -16,6 +15,7 @@ from canter.training import (
     Loss,
     RunSettings,
     SelfPlay,
+    UsageError,
     setting,
 )
 

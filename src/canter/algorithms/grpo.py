@@ -6,9 +6,8 @@ from typing import Any, Self
 
 from torch import Tensor
 
-from canter import UsageError
 from canter.objectives import grpo_sums
-from canter.training import Algorithm, Learner, Loss, Prompts, RunSettings, setting
+from canter.training import Algorithm, Learner, Loss, Prompts, RunSettings, UsageError, setting
 
 _MOST_ROUNDING = 0.01  # Of a token's log-probability, on average, between sampling and training.
 

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal, Self
 
-from canter import UsageError
 from canter.objectives import ClipPPOLoss
 from canter.training import (
     Actor,
@@ -18,6 +17,7 @@ from canter.training import (
     Learner,
     Loss,
     OnPolicySettings,
+    UsageError,
     minibatches,
     setting,
 )

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from canter import UsageError
 from canter.objectives import REDQLoss, SoftUpdate
 from canter.training import (
     Actor,
@@ -17,6 +16,7 @@ from canter.training import (
     Replay,
     SoftSettings,
     SquashedHead,
+    UsageError,
     setting,
 )
 

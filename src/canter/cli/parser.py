@@ -4,9 +4,9 @@ import argparse
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-import canter
 from canter.algorithms import _BUILT_IN
 from canter.core.errors import UsageError, suggest
+from canter.core.version import __version__
 
 _ENV_HELP = (
     "a Gymnasium id, gym:ID, dm_control:DOMAIN/TASK, minari:ID, pettingzoo:ID or module:callable; "
@@ -27,7 +27,7 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
         description="Fast, small reinforcement learning.",
         epilog="Start with: canter train ppo CartPole-v1",
     )
-    parser.add_argument("--version", action="version", version=f"canter {canter.__version__}")
+    parser.add_argument("--version", action="version", version=f"canter {__version__}")
     subparsers = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     _add_commands(subparsers)
     name, *rest = arguments or ["--help"]

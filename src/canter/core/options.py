@@ -127,7 +127,7 @@ def spelled_argument(key: str, value: Any) -> str:
 
 def options_of(settings: type) -> dict[str, Option]:
     """The options of a settings dataclass, by name."""
-    described = {}
+    described: dict[str, Any] = {}
     for ancestor in reversed(settings.__mro__[:-1]):
         if inspect.get_annotations(ancestor) and "__dataclass_fields__" not in vars(ancestor):
             raise UsageError(f"Put @dataclass(frozen=True, kw_only=True) above class {ancestor.__name__}.")

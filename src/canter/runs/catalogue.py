@@ -83,7 +83,10 @@ def _checked(kind: Any) -> Any:
     base = _SETTINGS.get(kind.Experience, RunSettings)
     if not (inspect.isclass(kind.Settings) and issubclass(kind.Settings, base)):
         raise UsageError(f"{kind.__name__}.Settings must be a subclass of canter.training.{base.__name__}.")
-    for name in options_of(kind.Settings).keys() & _TAKEN:
+    options = options_of(kind.Settings)
+    for option in options.values():  # What a run records, it must be able to read.
+        option.read(option.default)
+    for name in options.keys() & _TAKEN:
         raise UsageError(
             f"{flag(name)} is canter's own, so {kind.__name__} must call that setting something else."
         )

@@ -13,9 +13,9 @@ from typing import Any
 
 import tomli_w
 
-import canter
 from canter.core.errors import UsageError
 from canter.core.options import read_options, spelled_argument
+from canter.core.version import __version__
 from canter.runs.catalogue import algorithm_class, built_in_name
 
 FORMAT = 1
@@ -37,7 +37,7 @@ class RunConfig:
             field.name: getattr(self.settings, field.name) for field in dataclasses.fields(self.settings)
         }
         values["env_args"] = [spelled_argument(key, value) for key, value in values["env_args"].items()]
-        versions = {"canter": canter.__version__, "python": platform.python_version()}
+        versions = {"canter": __version__, "python": platform.python_version()}
         versions |= {name: importlib.metadata.version(name) for name in _LIBRARIES}
         stored = {
             name: "none" if value is None else value for name, value in values.items()

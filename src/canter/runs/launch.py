@@ -111,7 +111,7 @@ def resume(
     folder, ranks = RunFolder(run), joined_ranks()
     if (runs := ranks.led(folder.runs)) and runs[0].path != folder.path:
         again = {"env": env, "network": network, "reward": reward, "callback": callback, "progress": progress}
-        return [resume(each.path, frames=frames, minutes=minutes, **again) for each in runs]  # type: ignore[arg-type]
+        return [resume(each.path, frames=frames, minutes=minutes, **again) for each in runs]
     stored = ranks.led(folder.read_config)
     ranks_for(stored.algorithm, getattr(stored.settings, "ray", None))
     if isinstance(env, str) and env != stored.env:

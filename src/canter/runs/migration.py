@@ -14,7 +14,7 @@ _RENAMED = {
     r"^(log_alpha\w*)\.0$": r"loss.base.\1",
     r"^targets\.(torso|head)\.": r"targets.actor.\1.",
 }
-_UNUSED_BUFFER_PARTS = {"transforms": [], "prefetched": []}
+_UNUSED_BUFFER_PARTS: dict[str, Any] = {"transforms": [], "prefetched": []}
 
 
 def migrated(checkpoint: dict[str, Any]) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """`Algorithm`, and the parts that canter's own algorithms are made of."""
 
+from canter.core.errors import UsageError
 from canter.core.options import setting
 from canter.training.advantages import Advantages
 from canter.training.algorithm import Algorithm
@@ -47,6 +48,7 @@ __all__ = [
     "SquashedHead",
     "TanhHead",
     "Team",
+    "UsageError",
     "minibatches",
     "setting",
 ]

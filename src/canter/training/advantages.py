@@ -9,8 +9,6 @@ from canter.collectors.remote import POLICY_VERSION
 from canter.core.arrays import to_host
 from canter.core.record import Record, wrap
 from canter.objectives.keys import MASK_KEY
-from canter.objectives.statistics import log_prob
-from canter.objectives.step import Step
 from canter.objectives.value import GAE
 from canter.objectives.value.functional import vtrace_advantage_estimate
 from canter.training.networks.acting import Forward, evaluating
@@ -41,11 +39,12 @@ class Advantages:
         # A step's next value is the following step's own, except where the episode or the batch ends.
         next_value, ends = np.roll(value, -1, -2), done[..., 0].copy()
         ends[..., -1] = True
+        ends |= "view" in batch  # A team's next view still has the agents that were cut short.
         next_value[ends] = self._values.over(batch, following=ends)
         if POLICY_VERSION in batch:
             batch = batch | self._corrected(batch, value, next_value)
         else:
-            steps = {"state_value": value, ("next", "state_value"): next_value} | {
+            steps: Record = {"state_value": value, ("next", "state_value"): next_value} | {
                 k: batch[k] for k in _OUTCOME
             }
             estimates = self._gae(wrap(steps, done.shape[:-1]))
@@ -59,21 +58,25 @@ class Advantages:
         """V-trace with c = λρ (Espeholt et al., 2018, remark 2). The update goes on as if these weights had acted."""
         log_pi, log_mu = self._log_probs(batch)[..., None], batch["action_log_prob"][..., None]
         trace: Any = self._gae.lmbda * np.exp(np.minimum(log_pi - log_mu, 0))
-        outcome = (batch[key] for key in _OUTCOME)
+        reward, done, terminated = (batch[key] for key in _OUTCOME)
         target = vtrace_advantage_estimate(
-            self._gae.gamma, log_pi, log_mu, value, next_value, *outcome, c_thresh=trace
+            self._gae.gamma, log_pi, log_mu, value, next_value, reward, done, terminated, c_thresh=trace
         )[1]
         return {"advantage": target - value, "value_target": target, "action_log_prob": log_pi[..., 0]}
 
     @torch.no_grad()
     def _log_probs(self, batch: Record) -> np.ndarray:
-        actor, policy = self._actor, self._actor.module()
-        keys = [key for key in (*actor._input_keys, "is_init", "action", "action_mask") if key in batch]
-        rows, device, parts = Rows(batch, {key: key for key in keys}), next(actor.parameters()).device, []
+        actor = self._actor
+        head, device = actor.head._module(actor._key, "action_mask" in batch), next(actor.parameters()).device
+        rows = Rows(
+            batch, {key: key for key in (*actor._input_keys, "action", "action_mask") if key in batch}
+        )
+        parts = []
         with evaluating(actor):
-            for chosen in rows.chunks(np.arange(rows.count)):
-                steps = wrap(chosen, [len(chosen["action"])], device)
-                parts.append(
-                    to_host(log_prob(Step(steps).distribution(policy), steps["action"], steps.shape))
-                )
+            for chunk in rows.chunks(np.arange(rows.count)):
+                steps = wrap(chunk, [len(chunk["action"])], device)
+                steps[actor._key] = actor._encode(steps)[
+                    0
+                ]  # A memory starts each step from its stored state.
+                parts.append(to_host(head.get_dist(steps).log_prob(steps["action"])))
         return np.concatenate(parts).reshape(batch["action_log_prob"].shape)

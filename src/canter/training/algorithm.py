@@ -79,7 +79,8 @@ class Algorithm(ABC):
 
     def _weights(self) -> dict[str, Tensor]:
         """Each tensor once, under the first name that reaches it. A target is named after its source."""
-        tensors, sources = {}, {}
+        tensors: dict[str, Any] = {}
+        sources: dict[int, int] = {}
         for name, part, _ in self._held():
             if isinstance(part, Tensor):
                 tensors[name] = part

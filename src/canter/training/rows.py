@@ -78,7 +78,7 @@ def minibatches(
     mask = None if is_real.all() else is_real[..., None].repeat(length, -1) if length else is_real
     standardizes = "advantage" in batch and getattr(experience._settings, "normalize_advantage", False)
     for _ in range(epochs):
-        order = present[experience.rng.permutation(count)[places]]
+        order = present[experience.rng.permutation(count)[places] if size else places]
         advantages = _standardized(rows._flat["advantage"][order], mask, ranks) if standardizes else None
         for part in range(parts):
             minibatch = rows.take(order[part])

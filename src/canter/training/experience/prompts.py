@@ -43,7 +43,7 @@ class Prompts(Experience):
         self._tokens = source.encode(model, source.training + source.held_out)  # Any misfit is refused now.
         self._source, self.model = source, model.to(settings.device)
         # Not saved: a resumed run loads it from --model again.
-        self._reference = (
+        self._reference: Any = (
             copy.deepcopy(model, {id(model.interface): model.interface}) if settings.kl_coef else None
         )
         self._pending: dict[str, list[float]] = collections.defaultdict(list)  # Each batch's figures.

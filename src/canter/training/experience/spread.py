@@ -89,7 +89,7 @@ class RayEnvs(Envs):
             for sums, value in zip(self._sums, self._open_sums.pop(episode, [0, 0]), strict=False):
                 sums.running[row] = value
         self._counted(part)
-        for row in np.flatnonzero(~ended):
+        for row in np.flatnonzero(~ended).tolist():
             self._open_sums[ids[row, -1]] = [sums.running[row].copy() for sums in self._sums]
         self._lags.append(self._ray._pool.version - int(part[POLICY_VERSION][0, 0]))
         return part

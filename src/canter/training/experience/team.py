@@ -77,7 +77,7 @@ class Team(Stepping):
             )
             features = self._features(name, group.features(following, present_next[name].ravel()))
             seen_next[name] = {next_key(key): group.by_env(array) for key, array in features.items()}
-        views = {}
+        views: Record = {}
         if self.view_size:
             views["view"] = self._view(steps, seen, "observation", present, learn=True)
             views["next", "view"] = self._view(following, seen_next, ("next", "observation"), present_next)

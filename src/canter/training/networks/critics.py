@@ -40,10 +40,12 @@ class Critics(nn.Module):
     def __init__(self, settings: Any, actor: Actor, count: int) -> None:
         super().__init__()
         actions = actor._interface.actions
-        sizes = (actor.width, actions.size) if actions.discrete else (actor.width + actions.size, 1)
+        inputs, outputs = (actor.width, actions.size) if actions.discrete else (actor.width + actions.size, 1)
         keys = ([actor._key], ["action_value"]) if actions.discrete else ([actor._key, "action"],)
-        members = [_on_trunk(actor, ValueOperator(make_mlp(*sizes, settings), *keys)) for _ in range(count)]
-        self.ensemble = (StackedEnsemble if count > 1 else ListEnsemble)(members).to(settings.device)
+        members = [
+            _on_trunk(actor, ValueOperator(make_mlp(inputs, outputs, settings), *keys)) for _ in range(count)
+        ]
+        self.ensemble: Any = (StackedEnsemble if count > 1 else ListEnsemble)(members).to(settings.device)
 
     def module(self, *, of_choice: bool = False) -> Any:
         """The critics as one ensemble, for a loss. With `of_choice`, they value only the batch's discrete action."""
