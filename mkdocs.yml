@@ -26,6 +26,7 @@ nav:
   - Commands:
       - runs.md
       - own-env.md
+      - own-algorithm.md
       - Algorithms:
           - learning.md
           - algorithms/ppo.md
@@ -63,6 +64,8 @@ nav:
       - contributing.md
   - API reference:
       - canter: reference/canter.md
+      - training: reference/training.md
+      - algorithms: reference/algorithms.md
       - envs: reference/envs.md
       - data: reference/data.md
       - collectors: reference/collectors.md
