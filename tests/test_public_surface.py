@@ -32,6 +32,8 @@ NOT_FORWARDED = {
     "TensorDictPrimer",
 }
 REFUSED = {"PrioritizedReplayBuffer": {"sampler"}, "TensorDictPrioritizedReplayBuffer": {"sampler"}}
+# A run makes these and hands them to its algorithm, so their arguments are not public.
+HANDED = {"Dataset", "Envs", "Prompts", "SelfPlay", "Team"}
 
 
 def is_ours(thing):
@@ -106,8 +108,10 @@ def library():
             thing, path = getattr(package, name), f"{package.__name__}.{name}"
             if inspect.isroutine(thing):
                 yield from arguments(path, thing)
+            elif path.startswith("canter.algorithms.") and name.endswith("Settings"):
+                yield path  # Their fields are listed as flags.
             elif inspect.isclass(thing) and is_ours(thing):
-                if is_ours(thing.__init__):
+                if is_ours(thing.__init__) and name not in HANDED:
                     yield from arguments(path, thing.__init__, receivers(thing), REFUSED.get(name, ()))
                 else:
                     yield path

@@ -42,8 +42,7 @@ def test_collection_and_ppo_survive_a_killed_actor(tmp_path):
 
 @needs_ray
 def test_the_example_learns():
-    # Timing decides the run, so the bar is low. Random actions score about 22.
-    assert float(output_of(sys.executable, "examples/ray_collector.py").split()[-1]) >= 100
+    assert float(output_of(sys.executable, "examples/ray_collector.py").split()[-1]) >= 200
 
 
 def test_two_ranks_update_as_one_learn_stop_and_resume(tmp_path):
