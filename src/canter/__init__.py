@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from canter.core.version import __version__ as __version__
 
 if TYPE_CHECKING:
+    from canter.capturing import capture
     from canter.core.errors import UsageError
     from canter.core.pool import WorkerError
     from canter.runs.agents.base import Agent
@@ -14,11 +15,23 @@ if TYPE_CHECKING:
     from canter.runs.reports.export import export
     from canter.runs.reports.plot import plot
 
-__all__ = ["Agent", "UsageError", "WorkerError", "evaluate", "export", "load", "plot", "resume", "train"]
+__all__ = [
+    "Agent",
+    "UsageError",
+    "WorkerError",
+    "capture",
+    "evaluate",
+    "export",
+    "load",
+    "plot",
+    "resume",
+    "train",
+]
 
 _HOMES = {
     "UsageError": "core.errors",
     "WorkerError": "core.pool",
+    "capture": "capturing",
     "export": "runs.reports.export",
     "plot": "runs.reports.plot",
     "Agent": "runs.agents.base",
