@@ -95,7 +95,8 @@ def test_acting_sees_weights_that_were_replaced_later():
     acting(record)
     for weight in actor.parameters():
         weight.data = torch.full_like(weight, 0.25)
-    result = acting(record)
+    with acting.begin({}):
+        result = acting(record)
     expected = distribution(actor, record).log_prob(torch.from_numpy(result["action"]))
     np.testing.assert_allclose(result["action_log_prob"], expected, atol=1e-4)
 

@@ -1,18 +1,25 @@
 """One update, written once in plain torch, on whichever backend the run has."""
 
+import collections
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from canter.capturing import capture
 from canter.core.errors import UsageError
-from canter.core.record import Record, wrap
+from canter.core.record import Record, to_tensor, wrap
 
 Terms = dict[str, Tensor]
-_MAIN = "main"
+Figures = tuple[
+    str, Tensor, Tensor | None
+]  # The names, one a line; their values; and any errors of the rows.
+_MAIN, _ERRORS = "main", "errors of the rows"
+_MOST_LAYOUTS = 16
+_OFTEN = 10
 
 
 class Learner:
@@ -58,13 +65,14 @@ class Learner:
         self._first_rates = {
             name: float(adam.param_groups[0]["lr"]) for name, adam in self._optimizers.items()
         }
-        self._update = update = _Update(terms, self._optimizers, settings.max_grad_norm)
+        self._update = update = _Update(terms, self._optimizers, targets, settings.max_grad_norm)
         self._whole, self._gradient, self._apply = (
             _on_backend(function, settings) for function in (update.whole, update.gradient, update.apply)
         )
-        self._move_targets = targets and _on_backend(targets.step, settings)
+        self._target_every = getattr(settings, "target_every", 1)
         self._count, self._scale = 0, 1.0
-        self._sums: dict[str, list[Any]] = {}  # Each figure's sum and count.
+        self._sums: dict[str, tuple[Any, int]] = {}  # By their names, the sums of figures and their count.
+        self._inputs: dict[Any, tuple[int, list[Any]]] = {}
 
     def step(self, batch: Record, *flags: Any, hold: Sequence[str] = ()) -> Tensor | None:
         """One update on a dict of arrays. Returns each row's "td_error" if the batch has a "priority_weight".
@@ -73,17 +81,17 @@ class Learner:
             flags: go to `terms`. Each value gets a capture of its own, so pass a bool and not a count.
             hold: groups that stay as they are in this update. Their terms, "loss_NAME", are left out.
         """
-        settings, hold = self._settings, tuple(hold)
         self._schedule()
-        if settings.device != "cpu" or settings.backend == "compile":
-            batch = _as_tensordict(batch).to(settings.device)
+        given, hold = self._handed_over(batch), tuple(hold)
+        # Targets that move seldom are not worth a capture of their own.
+        moves = self._target_every <= _OFTEN and self._count % self._target_every == 0
         if self._ranks.size == 1:
-            figures = self._whole(batch, flags, hold)
+            names, values, errors = self._whole(given, flags, hold, moves)
         else:
-            figures, gradient = self._gradient(batch, flags, hold)
-            figures |= self._apply(self._ranks.average(gradient), hold)
-        errors = figures.pop("td_error", None)
-        self._finish(figures)
+            (names, values, errors), gradient = self._gradient(given, flags, hold)
+            self._note(*self._apply(self._ranks.average(gradient), hold, moves)[:2])
+        self._note(names, values)
+        self._finish(moves)
         return errors
 
     def accumulate(self, pieces: Iterable[Any]) -> None:
@@ -93,13 +101,19 @@ class Learner:
         for piece in pieces:
             for name, value in self._update.backward(self._update.terms(piece), ()).items():
                 figures[name] = figures.get(name, 0) + value
-        self._finish(figures | self._update.descend(()))
+        self._note(*_stacked(figures | self._update.descend((), False))[:2])
+        self._finish(False)
 
     def figures(self) -> dict[str, float]:
         """The mean of each figure since the last call, and the learning rate; nothing if there was no update."""
-        if not (sums := self._sums):
+        if not self._sums:
             return {}
-        means, self._sums = {name: float(total) / count for name, (total, count) in sums.items()}, {}
+        totals, counts = collections.defaultdict[str, float](float), collections.Counter[str]()
+        for names, (total, count) in self._sums.items():
+            for name, value in zip(names.split("\n"), total.tolist(), strict=True):
+                totals[name] += value
+                counts[name] += count
+        means, self._sums = {name: total / counts[name] for name, total in totals.items()}, {}
         if self._ranks.size > 1:  # All ranks must see the same figures, to stop together if one is NaN.
             means = dict(
                 zip(means, self._ranks.stack(np.array([*means.values()])).mean(0).tolist(), strict=True)
@@ -128,42 +142,68 @@ class Learner:
             group["lr"] = group["lr"].fill_(lr) if isinstance(group["lr"], Tensor) else lr
         self._scale = scale
 
-    def _finish(self, figures: Terms) -> None:
+    def _handed_over(self, batch: Record) -> Any:
+        """Each argument slows a captured call, so a batch is copied into tensors that stay, and named by a number."""
+        settings, kept = self._settings, self._update.batches
+        if settings.backend != "fused" or settings.device != "cpu" or type(batch) is not dict:
+            return _as_tensordict(batch).to(settings.device)
+        layout = *batch, *[(array.shape, array.dtype) for array in batch.values()]
+        if layout not in self._inputs:
+            if len(kept) == _MOST_LAYOUTS:
+                return batch
+            kept.append(
+                {
+                    key: to_tensor(array).clone(memory_format=torch.contiguous_format)
+                    for key, array in batch.items()
+                }
+            )
+            self._inputs[layout] = len(kept) - 1, [tensor.numpy() for tensor in kept[-1].values()]
+        number, places = self._inputs[layout]
+        for place, array in zip(places, batch.values(), strict=True):
+            place[...] = array
+        return number
+
+    def _note(self, names: str, values: Tensor) -> None:
+        own = values.numpy() if values.is_cpu else values  # Reading from a GPU would wait for it.
+        total, count = self._sums.get(names) or (None, 0)
+        self._sums[names] = total + own if count else own, count + 1
+
+    def _finish(self, has_moved_targets: bool) -> None:
         self._algorithm.updates += 1
-        if self._move_targets and self._count % getattr(self._settings, "target_every", 1) == 0:
-            self._move_targets()
-        for name, value in figures.items():
-            entry = self._sums.setdefault(name, [0.0, 0])
-            entry[0] += value.item() if value.is_cpu else value  # Reading from a GPU would wait for it.
-            entry[1] += 1
+        if self._update.targets and not has_moved_targets and self._count % self._target_every == 0:
+            self._update.targets.step()
 
 
 class _Update:
-    """What is captured. It reaches nothing but the terms and the optimisers."""
+    """What is captured. It reaches nothing but the terms, the optimisers and the targets."""
 
-    def __init__(self, terms: Any, optimizers: dict[str, Any], max_grad_norm: float | None) -> None:
+    def __init__(
+        self, terms: Any, optimizers: dict[str, Any], targets: Any, max_grad_norm: float | None
+    ) -> None:
         self.terms, self._optimizers, self._max_grad_norm = terms, optimizers, max_grad_norm
+        self.targets = targets
         self._groups = {name: adam.param_groups[0]["params"] for name, adam in optimizers.items()}
+        self.batches: list[Record] = []
         self._weights = [weight for weights in self._groups.values() for weight in weights]
 
-    def whole(self, batch: Any, flags: tuple[Any, ...], hold: tuple[str, ...]) -> Terms:
-        return self._judge(batch, flags, hold) | self.descend(hold)
+    def whole(self, batch: Any, flags: tuple[Any, ...], hold: tuple[str, ...], moves: bool) -> Figures:
+        return _stacked(self._judge(batch, flags, hold) | self.descend(hold, moves))
 
-    def gradient(self, batch: Any, flags: tuple[Any, ...], hold: tuple[str, ...]) -> tuple[Terms, Tensor]:
+    def gradient(self, batch: Any, flags: tuple[Any, ...], hold: tuple[str, ...]) -> tuple[Figures, Tensor]:
         """The first half of `whole`, for ranks. Another rank may have used a weight that this one did not."""
         figures = self._judge(batch, flags, hold)
         flat = torch.cat(
             [(torch.zeros_like(w) if w.grad is None else w.grad).reshape(-1) for w in self._weights]
         )
         self._drop_gradients()
-        return figures, flat
+        return _stacked(figures), flat
 
-    def apply(self, gradient: Tensor, hold: tuple[str, ...]) -> Terms:
+    def apply(self, gradient: Tensor, hold: tuple[str, ...], moves: bool) -> Figures:
         for weight, part in zip(
             self._weights, gradient.split([w.numel() for w in self._weights]), strict=True
         ):
             weight.grad = part.view_as(weight).clone()
-        return self.descend(hold)
+        return _stacked(self.descend(hold, moves))
 
     def backward(self, terms: Mapping[str, Tensor], hold: tuple[str, ...]) -> Terms:
         """Add the gradient of the terms to the weights', and return those that are one number."""
@@ -185,8 +225,8 @@ class _Update:
             if not term.ndim or name.startswith("loss")
         }
 
-    def descend(self, hold: tuple[str, ...]) -> Terms:
-        """Clip and step. Returns the norms of the gradients before clipping."""
+    def descend(self, hold: tuple[str, ...], moves: bool) -> Terms:
+        """Clip, step and perhaps move the targets. Returns the norms of the gradients before clipping."""
         norms = {}
         for name, weights in self._groups.items():
             if name in hold or not (gradients := [w.grad for w in weights if w.grad is not None]):
@@ -199,18 +239,23 @@ class _Update:
                     nn.utils.clip_grads_with_norm_(weights, self._max_grad_norm, norm)
             self._optimizers[name].step()
         self._drop_gradients()
+        if moves and self.targets:
+            self.targets.step()
         return norms
 
     def _judge(self, batch: Any, flags: tuple[Any, ...], hold: tuple[str, ...]) -> Terms:
-        batch = _as_tensordict(batch)
+        batch = _as_tensordict(self.batches[batch] if isinstance(batch, int) else batch)
         figures = self.backward(self.terms(batch, *flags), hold)
-        return (
-            figures | {"td_error": batch["td_error"].reshape(-1)} if "priority_weight" in batch else figures
-        )
+        return figures | {_ERRORS: batch["td_error"].reshape(-1)} if "priority_weight" in batch else figures
 
     def _drop_gradients(self) -> None:
         for weight in self._weights:
             weight.grad = None
+
+
+def _stacked(figures: Terms) -> Figures:
+    errors = figures.pop(_ERRORS, None)
+    return "\n".join(figures), torch.stack([figure.float() for figure in figures.values()]), errors
 
 
 def _as_tensordict(batch: Any) -> Any:
@@ -238,8 +283,6 @@ def _on_backend(function: Callable[..., Any], settings: Any) -> Callable[..., An
 
     def replay(*arguments: Any) -> Any:
         torch.compiler.cudagraph_mark_step_begin()
-        return {
-            name: figure.clone() for name, figure in (graphed(*arguments) or {}).items()
-        }  # A replay reuses them.
+        return tree_map_only(Tensor, Tensor.clone, graphed(*arguments))  # The next replay reuses them.
 
     return replay

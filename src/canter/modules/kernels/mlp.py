@@ -16,8 +16,7 @@ _FLOAT32 = np.dtype(np.float32)
 class FusedMLP:
     """Runs a fusable module on NumPy views of its parameters, so there is nothing to synchronise.
 
-    Parameters that are replaced or moved are found again. `pinned` promises that none moves any more, which
-    saves looking on every call.
+    Parameters that are replaced or moved are found again: on every call or, if `pinned`, only by `follow`.
     """
 
     def __init__(self, module: nn.Module, *, pinned: bool = False) -> None:
@@ -26,8 +25,8 @@ class FusedMLP:
 
     def forward(self, x: np.ndarray) -> np.ndarray:
         """[rows, in_features] to [rows, out_features], in float32. The next call overwrites the result."""
-        if not self._pinned and [owner[name].data_ptr() for owner, name in self._slots] != self._addresses:
-            self._bind()
+        if not self._pinned:
+            self.follow()
         if type(x) is not np.ndarray or x.dtype != _FLOAT32 or x.shape[1:] != self._input_shape:
             found = (
                 f"{x.dtype} of shape {list(x.shape)}" if type(x) is np.ndarray else f"a {type(x).__name__}"
@@ -45,6 +44,10 @@ class FusedMLP:
                 activate(x.dot(transposed, out), bias, activation)
             x = out
         return x
+
+    def follow(self) -> None:
+        if [owner[name].data_ptr() for owner, name in self._slots] != self._addresses:
+            self._bind()
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A copy of a view is no view: copies and pickles start again from the module.

@@ -10,7 +10,7 @@ from canter.core.seeding import derive_seed
 from canter.envs import Compose, EnvBase, InitTracker, TransformedEnv, VecNorm
 from canter.training.experience.base import Experience
 from canter.training.experience.episodes import EpisodeLog, RewardScaler
-from canter.training.networks.acting import Acting, evaluating
+from canter.training.networks.acting import Acting
 from canter.training.networks.policy import OBSERVATION_CLIP, OBSERVATION_EPS
 from canter.training.spaces.prepared import Prepare
 
@@ -62,7 +62,7 @@ class Envs(Stepping):
 
     def follow(self, actor: Any, steps: int) -> None:
         """Let `actor` act in the envs, for that many `steps` of each in a batch. Call it once, in `__init__`."""
-        self._actor, self._steps = actor, steps
+        self._steps = steps
         self._acting = Acting(actor, self.rng, captured=self._settings.backend == "fused")
         if actor.memory:
             self._collector.env.append_transform(InitTracker()).append_transform(
@@ -82,8 +82,7 @@ class Envs(Stepping):
         return batch | {_REWARD: self._scaler.scale(batch[_REWARD])} if self._scaler else batch
 
     def _roll_out(self, options: dict[str, Any], policy: FlatPolicy | None = None) -> Record:
-        self._acting.options = options
-        with evaluating(self._actor):
+        with self._acting.begin(options):
             return self._counted(self._collector.collect(policy or self._acting, self._steps))
 
     def _refill(self, keys: Iterable[Key], policy: FlatPolicy | None, options: dict[str, Any]) -> Record:
@@ -93,8 +92,7 @@ class Envs(Stepping):
             self._batch = {key: batch[key].copy() for key in (*keys, _REWARD, _DONE)}
             self._places = places_in(self._batch)
             return batch
-        self._acting.options = options
-        with evaluating(self._actor):
+        with self._acting.begin(options):
             self._collector.refill(policy or self._acting, self._places)
         return self._counted(self._batch)
 

@@ -1,5 +1,6 @@
 """The multi-agent envs that a team trains in, with their normalisers and their counts."""
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ from canter.envs import EnvBase
 from canter.objectives.keys import MASK_KEY
 from canter.training.experience.envs import Stepping
 from canter.training.experience.episodes import EpisodeLog, RewardScaler
-from canter.training.networks.acting import Acting, evaluating
+from canter.training.networks.acting import Acting
 from canter.training.networks.policy import Policy, TeamPolicy
 from canter.training.spaces.features import Features
 from canter.training.spaces.roster import Group, Roster, checked_features
@@ -61,7 +62,9 @@ class Team(Stepping):
 
         Rewards and flags are each agent's own. ("collector", "mask") marks the steps in which the agent acted.
         """
-        with evaluating(*self._actors):
+        with contextlib.ExitStack() as stack:
+            for acting in self._acting:
+                stack.enter_context(acting.begin({}))
             batch = self._collector.collect(self._act, self._steps)
         self._count(batch["done"].size)
         steps = {key: _merged(array) for key, array in batch.items()}

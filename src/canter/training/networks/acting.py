@@ -24,8 +24,14 @@ class Forward:
     ) -> None:
         self._actor, self._layers, self._further = actor, layers, further
         self._keys, self._device = [*actor._input_keys, *further], next(layers.parameters()).device
-        self._kernels = None if actor._trunk() or why_not_fusable(layers) else FusedMLP(layers)
+        self._kernels = None if actor._trunk() or why_not_fusable(layers) else FusedMLP(layers, pinned=True)
         self._in_torch = capture(self._call) if captured and self._device.type == "cpu" else self._call
+
+    def begin(self) -> contextlib.AbstractContextManager[None]:
+        """The context of a series of calls, in which no weight is replaced, and any dropout and batch norm are off."""
+        if self._kernels:
+            self._kernels.follow()
+        return contextlib.nullcontext() if self._kernels else evaluating(self._actor)
 
     def __call__(self, step: Record) -> tuple[np.ndarray, Record]:
         """The output, which the next call may overwrite, and what a memory carries on."""
@@ -40,7 +46,7 @@ class Forward:
         """`[rows, outputs]` for every step of a batch, or for what followed the steps that `following` marks."""
         rows = Rows(batch, {key: key if following is None else next_key(key) for key in self._keys})
         chosen = np.arange(rows.count) if following is None else np.flatnonzero(following)
-        with evaluating(self._actor):
+        with self.begin():
             return np.concatenate([self(chunk)[0].copy() for chunk in rows.chunks(chosen)])
 
     @torch.no_grad()
@@ -52,28 +58,28 @@ class Forward:
 
 
 class Acting:
-    """The flat policy that explores with an actor. `options` go to its head."""
+    """The flat policy that explores with an actor."""
 
     def __init__(self, actor: Any, rng: np.random.Generator, captured: bool = False) -> None:
         self._forward, self._draw, self._rng = Forward(actor, actor.head, (), captured), actor.head._draw, rng
-        self.options: dict[str, Any] = {}
+        self._options: dict[str, Any] = {}
+
+    def begin(self, options: dict[str, Any]) -> contextlib.AbstractContextManager[None]:
+        """The context of one batch. `options` go to the head."""
+        self._options = options
+        return self._forward.begin()
 
     def __call__(self, step: Record) -> Record:
         output, carried = self._forward(step)
-        drawn = self._draw(output, step, self._rng, **self.options)
+        drawn = self._draw(output, step, self._rng, **self._options)
         return drawn | carried if carried else drawn
 
 
-def evaluating(*actors: Any) -> contextlib.AbstractContextManager[None]:
-    """Within the block, any dropout and batch norm of the actors' torsos are off."""
-    torsos = [actor.torso for actor in actors if actor.torso and actor.torso.training]
-    return _in_eval_mode(torsos) if torsos else contextlib.nullcontext()
-
-
 @contextlib.contextmanager
-def _in_eval_mode(modules: list[nn.Module]) -> Iterator[None]:
-    for module in modules:
-        module.eval()
+def evaluating(actor: Any) -> Iterator[None]:
+    """Within the block, the actor's torso is in evaluation mode."""
+    if switches := actor.torso and actor.torso.training:
+        actor.torso.eval()
     yield
-    for module in modules:
-        module.train()
+    if switches:
+        actor.torso.train()
