@@ -1,4 +1,5 @@
 import itertools
+import math
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ settings.register_profile("canter", derandomize=True, deadline=None, max_example
 settings.load_profile("canter")
 
 torch.set_num_threads(1)
+_BRIEF = 2048  # Frames, or updates.
 
 
 @pytest.fixture(autouse=True)
@@ -22,10 +24,17 @@ def _seeded():
 
 @pytest.fixture
 def train(tmp_path):
-    """`canter.train`, silent and into a new temporary folder."""
+    """`canter.train`, silent and into a new temporary folder.
+
+    Capturing an update takes longer than a brief run does, so those take the torch backend unless they name another.
+    """
     numbers = itertools.count()
 
     def call(algorithm, env, **settings):
+        if (
+            settings.get("frames") or settings.get("updates") or math.inf
+        ) <= _BRIEF and "config" not in settings:
+            settings = {"backend": "torch"} | settings
         return canter.train(
             algorithm, env, **{"out": tmp_path / f"run-{next(numbers)}", "progress": False} | settings
         )

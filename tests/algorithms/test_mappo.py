@@ -133,7 +133,11 @@ def test_unlike_groups_learn_and_act(train, options):
     ("env", "options"),
     [
         ("tests.toy_teams:Cues", {}),
-        pytest.param("pettingzoo:simple_spread", {"workers": 1, "preset": False}, marks=pytest.mark.slow),
+        pytest.param(
+            "pettingzoo:simple_spread",
+            {"workers": 1, "preset": False, "backend": "fused"},
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 def test_a_resumed_run_is_the_unbroken_one(train, env, options):
@@ -176,7 +180,7 @@ def test_images_get_convolutions(train):
             return np.full((8, 8, 3), self.time, np.uint8)
 
     agent = train("mappo", Pictures, frames=14, **BRIEF)
-    assert (agent.summary["backend"], agent.summary["return"]) == ("fused", 4)
+    assert agent.summary["return"] == 4
     assert canter.load(agent.run).act({"blue": np.zeros((8, 8, 3), np.uint8)})["blue"] in range(3)
     with pytest.raises(UsageError, match="--critic independent"):
         train("mappo", Pictures, critic="central")

@@ -69,7 +69,9 @@ def test_learns_a_delayed_reward(name, discrete, view, tmp_path):
     assert agent.summary["return"] > 0.88  # Random actions get about 0.55.
 
 
-@pytest.mark.parametrize("backend", ["fused", "torch", pytest.param("compile", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "backend", ["torch", *(pytest.param(name, marks=pytest.mark.slow) for name in ("fused", "compile"))]
+)
 @pytest.mark.parametrize(("name", "discrete"), KINDS)
 def test_resuming_is_exact(name, discrete, backend, tmp_path):
     settings = SMALL | {

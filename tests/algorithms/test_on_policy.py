@@ -46,7 +46,6 @@ def test_ppo_learns_in_every_kind_of_space(train, observe, act):
     make = functools.partial(Match, observe, act)
     own = {"frames": 1000, "lr": 1e-3} if "image" in observe else {"initial_log_std": -1}
     agent = train("ppo", make, **QUICK | own)
-    assert agent.summary["backend"] == "fused"
     assert play(canter.load(agent.run), make()) > 0.85
 
 

@@ -51,11 +51,17 @@ def stop_at_frame(frames):
 @pytest.mark.parametrize(
     ("env", "settings"),
     [
-        ("CartPole-v1", {"eval_every": 512}),
+        ("CartPole-v1", {"eval_every": 512, "backend": "fused"}),
         ("gym:CartPole-v1", {"backend": "torch"}),
         ("FrozenLake-v1", {"recurrent": True, "env_args": {"map_name": "8x8"}}),
         ("gym:Pendulum-v1", {"network": "tests.toy_tasks:make_torso"}),
-        pytest.param("gym:Acrobot-v1", {"workers": 2}, marks=pytest.mark.slow),
+        pytest.param("FrozenLake-v1", {"recurrent": True, "backend": "fused"}, marks=pytest.mark.slow),
+        pytest.param(
+            "Pendulum-v1",
+            {"network": "tests.toy_tasks:make_torso", "backend": "fused"},
+            marks=pytest.mark.slow,
+        ),
+        pytest.param("gym:Acrobot-v1", {"workers": 2, "backend": "fused"}, marks=pytest.mark.slow),
     ],
 )
 def test_a_stopped_run_resumes_bit_for_bit(train, env, settings):
