@@ -55,10 +55,10 @@ def networks_of(path):
 @pytest.mark.parametrize(
     ("name", "discrete", "view"),
     [
-        *((*kind, "vector") for kind in KINDS),
-        ("dqn", True, "index"),
-        ("dqn", True, "image"),
-        ("sac", True, "dict"),
+        *(pytest.param(*kind, "vector", marks=[pytest.mark.slow] * (kind[0] == "redq")) for kind in KINDS),
+        pytest.param("dqn", True, "index", marks=pytest.mark.slow),
+        pytest.param("dqn", True, "image", marks=pytest.mark.slow),
+        pytest.param("sac", True, "dict", marks=pytest.mark.slow),
     ],
 )
 def test_learns_a_delayed_reward(name, discrete, view, tmp_path):
@@ -169,7 +169,8 @@ def test_a_lengthened_run_grows_its_buffer(tmp_path):
 
 @pytest.mark.parametrize(("envs", "ratio"), [(1, 0.25), (1, 0.29), (3, 0.25), (8, 1.0), (5, 2.5), (1, 0.005)])
 def test_updates_follow_the_frames(envs, ratio):
-    with built("dqn", "CartPole-v1", num_envs=envs, updates_per_frame=ratio, warmup_frames=20) as algorithm:
+    settings = {"num_envs": envs, "updates_per_frame": ratio, "warmup_frames": 20, "hidden": 8}
+    with built("dqn", "CartPole-v1", backend="fused", **settings) as algorithm:
         while algorithm.experience.frames < 420:
             algorithm.advance()
             assert algorithm.updates == max(algorithm.experience.frames - 20, 0) * round(1000 * ratio) // 1000
@@ -237,9 +238,8 @@ def test_collecting_in_place_gives_what_collecting_does():
 @pytest.mark.parametrize(("name", "discrete"), KINDS)
 def test_init_from_brings_the_targets_across_backends(name, discrete, tmp_path):
     env = "CartPole-v1" if discrete else "Pendulum-v1"
-    canter.train(
-        name, env, out=tmp_path / "a", frames=28, tau=0.5, target_every=1, **SMALL | {"backend": "fused"}
-    )
+    first = SMALL | {"backend": "fused" if name == "td3" else "torch"}
+    canter.train(name, env, out=tmp_path / "a", frames=28, tau=0.5, target_every=1, **first)
     canter.train(name, env, out=tmp_path / "b", frames=4, seed=1, init_from=tmp_path / "a", **SMALL)
     torch.testing.assert_close(networks_of(tmp_path / "a"), networks_of(tmp_path / "b"), rtol=0, atol=0)
 

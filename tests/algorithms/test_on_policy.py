@@ -23,7 +23,7 @@ def test_ppo_solves_cartpole_with_no_flags(train):
 
 
 @pytest.mark.parametrize("act", ["discrete", "box"])
-@pytest.mark.parametrize("backend", ["fused", "torch"])
+@pytest.mark.parametrize("backend", [pytest.param("fused", marks=pytest.mark.slow), "torch"])
 @pytest.mark.parametrize("algorithm", ["ppo", "a2c", "reinforce"])
 def test_each_algorithm_learns_on_each_backend(train, algorithm, backend, act):
     settings = QUICK | {"frames": 2000 if algorithm == "ppo" else 8000, "lr": 1e-2, "initial_log_std": -1}
@@ -42,10 +42,11 @@ def test_each_algorithm_learns_on_each_backend(train, algorithm, backend, act):
         ("image and vector", "multi"),
     ],
 )
-def test_ppo_learns_in_every_kind_of_space(train, observe, act):
+@pytest.mark.parametrize("backend", ["torch", pytest.param("fused", marks=pytest.mark.slow)])
+def test_ppo_learns_in_every_kind_of_space(train, observe, act, backend):
     make = functools.partial(Match, observe, act)
     own = {"frames": 1000, "lr": 1e-3} if "image" in observe else {"initial_log_std": -1}
-    agent = train("ppo", make, **QUICK | own)
+    agent = train("ppo", make, backend=backend, **QUICK | own)
     assert play(canter.load(agent.run), make()) > 0.85
 
 

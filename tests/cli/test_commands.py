@@ -6,7 +6,7 @@ import pytest
 
 from canter.cli import main
 
-TINY = "--frames 256 --num-envs 4 --rollout-steps 16 --eval-episodes 2"
+TINY = "--frames 256 --num-envs 4 --rollout-steps 16 --eval-episodes 2 --backend torch"
 
 
 @pytest.fixture

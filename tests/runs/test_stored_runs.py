@@ -1,4 +1,4 @@
-"""Runs of format 1, as canter 0.1.0 wrote them. Every later release must open them: never write them anew."""
+"""Runs of each format, as its first release wrote them. Every later one must open them: never write them anew."""
 
 import json
 import shutil
@@ -10,18 +10,30 @@ import torch
 
 import canter
 from canter.core.archive import read_archive
+from canter.runs.migration import CHECKPOINT_FORMAT
 from tests.runs.store_runs import answers, metrics, next_update
 
-FIXTURES = Path(__file__).parent / "fixtures" / "format-1"
-EXPECTED = {path.stem: json.loads(path.read_text("utf-8")) for path in sorted(FIXTURES.glob("*.json"))}
-EXPECTED |= EXPECTED.pop("expected")  # One file for the runs "ppo" and "dqn".
+FIXTURES = Path(__file__).parent / "fixtures"
+# By "NAME@format-N".
+EXPECTED = {
+    f"{path.stem}@{path.parent.name}": json.loads(path.read_text("utf-8"))
+    for path in sorted(FIXTURES.glob("format-*/*.json"))
+}
+# One file for the runs "ppo" and "dqn".
+EXPECTED |= {f"{name}@format-1": each for name, each in EXPECTED.pop("expected@format-1").items()}
+# The tests of resuming cover the present format as well, so most of its runs can wait for the whole suite.
+RUNS = [
+    pytest.param(name, marks=[pytest.mark.slow] * (name.endswith("-2") and not name.startswith("td3")))
+    for name in EXPECTED
+]
 ALGORITHMS = "ppo a2c reinforce dqn ddpg td3 sac redq iql cql alphazero mappo grpo"
 
 
-@pytest.fixture(params=EXPECTED)
+@pytest.fixture(params=RUNS)
 def run(request, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    return shutil.copytree(FIXTURES / request.param, tmp_path / request.param)
+    name, folder = request.param.split("@")
+    return shutil.copytree(FIXTURES / folder / name, tmp_path / request.param)
 
 
 @pytest.fixture
@@ -29,7 +41,7 @@ def _inputs(run, tmp_path, monkeypatch):
     """The dataset, or the prompts and the start model. Resuming needs them, and loading must not."""
     if run.name.startswith(("iql", "cql")):
         pytest.importorskip("minari")
-    shutil.copytree(FIXTURES / "inputs", tmp_path, dirs_exist_ok=True)
+    shutil.copytree(FIXTURES / run.name.split("@")[1] / "inputs", tmp_path, dirs_exist_ok=True)
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path / "datasets"))
 
 
@@ -59,8 +71,10 @@ def learned_arrays(run):
     return {path: array.astype(np.float32) for path, array in arrays.items() if array.dtype.kind == "f"}
 
 
-def test_every_released_algorithm_has_a_run():
-    assert {name.partition("-")[0] for name in EXPECTED} == set(ALGORITHMS.split())
+@pytest.mark.parametrize("number", range(1, CHECKPOINT_FORMAT + 1))
+def test_every_released_algorithm_has_a_run_of_each_format(number):
+    names = [name.split("@")[0] for name in EXPECTED if name.endswith(f"@format-{number}")]
+    assert {name.partition("-")[0] for name in names} == set(ALGORITHMS.split())
 
 
 def test_the_policies_give_the_stored_actions(run):
@@ -87,7 +101,9 @@ def test_the_checkpoint_alone_gives_the_stored_actions_and_loses_no_state(run):
 
 
 @pytest.mark.usefixtures("_inputs")
-@pytest.mark.parametrize("run", [name for name in EXPECTED if "next_update" in EXPECTED[name]], indirect=True)
+@pytest.mark.parametrize(
+    "run", [run for run in RUNS if "next_update" in EXPECTED[run.values[0]]], indirect=True
+)
 def test_the_next_update_builds_on_the_stored_moments_targets_and_steps(run):
     expected, found = EXPECTED[run.name]["next_update"], next_update(run)
     assert np.linalg.norm(np.subtract(found["moved"], expected["moved"])) < 0.15 * np.linalg.norm(
