@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -23,7 +24,7 @@ needs_ray = pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="need
 
 @pytest.fixture(autouse=True)
 def _isolation(monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
     if reason := isolated.why_not():
         pytest.skip(reason)
 
