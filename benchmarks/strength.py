@@ -7,10 +7,10 @@ import pyspiel
 import torch
 
 import canter
-from canter.algorithms.self_play.networks import BoardPolicy
 from canter.search import replay
 from canter.search.game import random_openings
 from canter.search.matches import play_out
+from canter.training.networks.board import BoardPolicy
 
 
 def against_mcts_bot(agent: canter.Agent, games: int, simulations: int, rollouts: int) -> np.ndarray:
@@ -37,7 +37,7 @@ def against_mcts_bot(agent: canter.Agent, games: int, simulations: int, rollouts
 def against_untrained(agent: canter.Agent, games: int, simulations: int) -> np.ndarray:
     """Each opening of two random moves is played from both sides, since both players are deterministic."""
     torch.manual_seed(0)
-    game, untrained = agent.game, BoardPolicy(agent.policy.interface, agent.policy.settings)
+    game, untrained = agent.game, BoardPolicy(agent.policy.settings, agent.policy.interface)
     openings = random_openings(game, np.full(games // 2, 2), np.random.default_rng(0))[0].repeat(2, 0)
     players = [
         lambda states, policy=policy: policy.search(game, states, simulations).action

@@ -16,6 +16,7 @@ from unittest import mock
 LISTING = Path(__file__).with_name("public_surface.txt")
 PACKAGES = ["canter", *(f"canter.{name}" for name in ("envs", "data", "collectors", "modules", "objectives"))]
 PACKAGES += ["canter.objectives.value", "canter.objectives.value.functional", "canter.search"]
+PACKAGES += ["canter.training", "canter.algorithms"]
 # The classes whose further keywords go elsewhere than to their base class.
 FORWARDED = {
     "DMControlEnv": ("canter.envs.adapters.dm_control", "make_dm_control"),
@@ -31,6 +32,8 @@ NOT_FORWARDED = {
     "TensorDictPrimer",
 }
 REFUSED = {"PrioritizedReplayBuffer": {"sampler"}, "TensorDictPrioritizedReplayBuffer": {"sampler"}}
+# A run makes these and hands them to its algorithm, so their arguments are not public.
+HANDED = {"Dataset", "Envs", "Prompts", "SelfPlay", "Team"}
 
 
 def is_ours(thing):
@@ -105,8 +108,10 @@ def library():
             thing, path = getattr(package, name), f"{package.__name__}.{name}"
             if inspect.isroutine(thing):
                 yield from arguments(path, thing)
+            elif path.startswith("canter.algorithms.") and name.endswith("Settings"):
+                yield path  # Their fields are listed as flags.
             elif inspect.isclass(thing) and is_ours(thing):
-                if is_ours(thing.__init__):
+                if is_ours(thing.__init__) and name not in HANDED:
                     yield from arguments(path, thing.__init__, receivers(thing), REFUSED.get(name, ()))
                 else:
                     yield path
@@ -140,10 +145,11 @@ def commands():
 
 def settings():
     """They are the further flags of `canter train`, and the further keywords of `canter.train`."""
-    from canter.algorithms.common.options import flag, options_of
-    from canter.algorithms.registry import ALGORITHMS, algorithm_class
+    from canter.algorithms import _BUILT_IN
+    from canter.core.options import flag, options_of
+    from canter.runs.catalogue import algorithm_class
 
-    for algorithm in ALGORITHMS:
+    for algorithm in _BUILT_IN:
         for name, option in sorted(options_of(algorithm_class(algorithm).Settings).items()):
             line = f"canter train {algorithm} {flag(name)} default={option.default!r}"
             is_choice = typing.get_origin(option.type) is typing.Literal

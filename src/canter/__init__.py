@@ -3,17 +3,30 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from canter.core.version import __version__ as __version__
+
 if TYPE_CHECKING:
     from canter.capturing import capture
     from canter.core.errors import UsageError
     from canter.core.pool import WorkerError
-    from canter.runs.agent import Agent, evaluate, load
+    from canter.runs.agents.base import Agent
     from canter.runs.launch import resume, train
+    from canter.runs.loading import evaluate, load
     from canter.runs.reports.export import export
     from canter.runs.reports.plot import plot
 
-__version__ = "0.1.0"
-__all__ = ["Agent", "UsageError", "WorkerError", "capture", "evaluate", "export", "load", "plot", "resume", "train"]
+__all__ = [
+    "Agent",
+    "UsageError",
+    "WorkerError",
+    "capture",
+    "evaluate",
+    "export",
+    "load",
+    "plot",
+    "resume",
+    "train",
+]
 
 _HOMES = {
     "UsageError": "core.errors",
@@ -21,7 +34,8 @@ _HOMES = {
     "capture": "capturing",
     "export": "runs.reports.export",
     "plot": "runs.reports.plot",
-    **dict.fromkeys(("Agent", "evaluate", "load"), "runs.agent"),
+    "Agent": "runs.agents.base",
+    **dict.fromkeys(("evaluate", "load"), "runs.loading"),
     **dict.fromkeys(("resume", "train"), "runs.launch"),
 }
 
@@ -30,6 +44,6 @@ def __getattr__(name: str) -> Any:
     # On first use, so that importing canter loads neither torch nor numba.
     if name in _HOMES:
         return getattr(importlib.import_module(f"canter.{_HOMES[name]}"), name)
-    if name in ("collectors", "data", "envs", "modules", "objectives", "search"):
+    if name in ("algorithms", "collectors", "data", "envs", "modules", "objectives", "search", "training"):
         return importlib.import_module(f"canter.{name}")
     raise AttributeError(f"module 'canter' has no attribute {name!r}")

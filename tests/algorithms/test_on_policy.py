@@ -6,11 +6,9 @@ import pytest
 import torch
 
 import canter
-from canter.algorithms.common.episodes import EpisodeLog, RewardScaler
-from canter.algorithms.registry import algorithm_class
 from canter.envs import GymEnv, StepCounter
-from canter.runs.envs.sources import env_source
-from canter.runs.planning import plan_run
+from canter.training.experience.episodes import EpisodeLog, RewardScaler
+from tests.algorithms.building import built
 from tests.toy_envs import GymCounter
 from tests.toy_tasks import ArrayMatch, Forbidden, Match, Recall, make_torso, play
 
@@ -25,7 +23,7 @@ def test_ppo_solves_cartpole_with_no_flags(train):
 
 
 @pytest.mark.parametrize("act", ["discrete", "box"])
-@pytest.mark.parametrize("backend", ["fused", "torch"])
+@pytest.mark.parametrize("backend", [pytest.param("fused", marks=pytest.mark.slow), "torch"])
 @pytest.mark.parametrize("algorithm", ["ppo", "a2c", "reinforce"])
 def test_each_algorithm_learns_on_each_backend(train, algorithm, backend, act):
     settings = QUICK | {"frames": 2000 if algorithm == "ppo" else 8000, "lr": 1e-2, "initial_log_std": -1}
@@ -44,10 +42,11 @@ def test_each_algorithm_learns_on_each_backend(train, algorithm, backend, act):
         ("image and vector", "multi"),
     ],
 )
-def test_ppo_learns_in_every_kind_of_space(train, observe, act):
+@pytest.mark.parametrize("backend", ["torch", pytest.param("fused", marks=pytest.mark.slow)])
+def test_ppo_learns_in_every_kind_of_space(train, observe, act, backend):
     make = functools.partial(Match, observe, act)
-    agent = train("ppo", make, **QUICK | ({"frames": 1000, "lr": 1e-3} if "image" in observe else {}))
-    assert agent.summary["backend"] == ("torch" if "image" in observe else "fused")
+    own = {"frames": 1000, "lr": 1e-3} if "image" in observe else {"initial_log_std": -1}
+    agent = train("ppo", make, backend=backend, **QUICK | own)
     assert play(canter.load(agent.run), make()) > 0.85
 
 
@@ -118,12 +117,18 @@ def test_the_users_torso_by_name_and_as_an_object(train):
 
 @pytest.mark.parametrize(("truncate", "targets"), [(True, [2.25, 2.5]), (False, [1.5, 1.0])])
 def test_a_time_limit_bootstraps_from_the_true_last_observation(truncate, targets):
-    source = env_source(functools.partial(GymCounter, 2, truncate), {})
     plain = {"normalize_observations": False, "normalize_rewards": False, "hidden": ()}
-    settings = plan_run("ppo", source, plain | {"num_envs": 1, "rollout_steps": 4, "gamma": 0.5})[0].settings
-    algorithm = algorithm_class("ppo")(settings, source.make_task(settings), None)
-    algorithm.critic[0].weight.data.fill_(1)  # V(s) = s
-    columns = algorithm.with_advantages(algorithm.next_batch(), 1.0, 1)
+    with built(
+        "ppo",
+        functools.partial(GymCounter, 2, truncate),
+        num_envs=1,
+        rollout_steps=4,
+        gamma=0.5,
+        gae_lambda=1,
+        **plain,
+    ) as ppo:
+        ppo.critic[0].weight.data.fill_(1)  # V(s) = s
+        columns = ppo.advantages(ppo.experience.collect())
     assert columns["value_target"].ravel().tolist() == targets * 2
 
 
@@ -131,7 +136,7 @@ def test_episode_sums_span_batches():
     reward, done = np.ones((1, 2, 1), np.float32), np.array([[[False], [False]], [[True], [False]]])[:, None]
     log, scaler = EpisodeLog(1), RewardScaler(1, 0.5)
     for flags in done:
-        log.add({("next", "reward"): reward, ("next", "done"): flags})
+        log.add(reward, flags)
         scaler.observe(reward, flags)
     assert log.drain() == {"episodes": 1, "return": 3, "length": 3}
     assert log.drain() == {}

@@ -6,7 +6,7 @@ import pytest
 
 from canter.cli import main
 
-TINY = "--frames 256 --num-envs 4 --rollout-steps 16 --eval-episodes 2"
+TINY = "--frames 256 --num-envs 4 --rollout-steps 16 --eval-episodes 2 --backend torch"
 
 
 @pytest.fixture
@@ -80,7 +80,6 @@ MISTAKES = {
     "train ppo CartPole-v1 --hidden 1e6 1e6": "Lower --hidden",
     "train ppo CartPole-v1 --rollout-steps 1e12": "--rollout-steps",
     "train ppo CartPole-v1 --backend jax": "one of auto, fused",
-    "train ppo CartPole-v1 --backend fused --recurrent": "--recurrent needs autograd",
     "train ppo CartPole-v1 --device gpu": "--device must be",
     "train ppo CartPole-v1 --device cuda:99": "not available",
     "train ppo CartPole-v1 --seed 1 --seeds 2 3": "in place of --seed",
@@ -148,7 +147,7 @@ def test_an_error_in_the_users_env_is_named_with_its_line(canter, tmp_path, comm
 
 
 def test_a_fault_of_canters_keeps_its_traceback(canter, monkeypatch):
-    monkeypatch.setattr("canter.algorithms.ppo.PPO.update", None)
+    monkeypatch.setattr("canter.algorithms.ppo.PPO.make_loss", None)
     with pytest.raises(TypeError, match="not callable"):
         canter(f"train ppo CartPole-v1 {TINY}")
 
@@ -157,8 +156,8 @@ def test_a_fault_of_canters_keeps_its_traceback(canter, monkeypatch):
     "flags", ["gym:CartPole-v1 --num-envs 2e5", "CartPole-v1 --num-envs 64 --workers 64"]
 )
 def test_more_envs_than_fit_in_memory_are_refused_before_any_is_made(canter, monkeypatch, flags):
-    monkeypatch.setattr("canter.runs.machine.memory_limit", lambda: 10**9)
-    monkeypatch.setattr("canter.runs.envs.sources.EnvSource.make_task", None)
+    monkeypatch.setattr("canter.sources.machine.memory_limit", lambda: 10**9)
+    monkeypatch.setattr("canter.sources.envs.source.EnvSource.make_experience", None)
     status, _, errors = canter(f"train a2c {flags} --rollout-steps 1")
     assert status == 2
     assert "Lower --num-envs or --workers" in errors

@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -23,7 +24,7 @@ needs_ray = pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="need
 
 @pytest.fixture(autouse=True)
 def _isolation(monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
     if reason := isolated.why_not():
         pytest.skip(reason)
 
@@ -42,8 +43,7 @@ def test_collection_and_ppo_survive_a_killed_actor(tmp_path):
 
 @needs_ray
 def test_the_example_learns():
-    # Timing decides the run, so the bar is low. Random actions score about 22.
-    assert float(output_of(sys.executable, "examples/ray_collector.py").split()[-1]) >= 100
+    assert float(output_of(sys.executable, "examples/ray_collector.py").split()[-1]) >= 200
 
 
 def test_two_ranks_update_as_one_learn_stop_and_resume(tmp_path):

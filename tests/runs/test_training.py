@@ -51,11 +51,17 @@ def stop_at_frame(frames):
 @pytest.mark.parametrize(
     ("env", "settings"),
     [
-        ("CartPole-v1", {"eval_every": 512}),
+        ("CartPole-v1", {"eval_every": 512, "backend": "fused"}),
         ("gym:CartPole-v1", {"backend": "torch"}),
         ("FrozenLake-v1", {"recurrent": True, "env_args": {"map_name": "8x8"}}),
         ("gym:Pendulum-v1", {"network": "tests.toy_tasks:make_torso"}),
-        pytest.param("gym:Acrobot-v1", {"workers": 2}, marks=pytest.mark.slow),
+        pytest.param("FrozenLake-v1", {"recurrent": True, "backend": "fused"}, marks=pytest.mark.slow),
+        pytest.param(
+            "Pendulum-v1",
+            {"network": "tests.toy_tasks:make_torso", "backend": "fused"},
+            marks=pytest.mark.slow,
+        ),
+        pytest.param("gym:Acrobot-v1", {"workers": 2, "backend": "fused"}, marks=pytest.mark.slow),
     ],
 )
 def test_a_stopped_run_resumes_bit_for_bit(train, env, settings):
@@ -158,13 +164,13 @@ def test_a_run_is_written_by_one_process_and_never_overwritten(train, tmp_path):
     ("frame", "message"), [(384, "frame 512: .* is nan"), (512, "frame 512: the weight critic")]
 )
 def test_a_nan_stops_the_run_and_keeps_the_last_good_checkpoint(train, tmp_path, monkeypatch, frame, message):
-    def poisoned(self, batch, update=PPO.update):
-        figures = update(self, batch)
-        if self.frames == frame:
+    def poisoned(self, advance=PPO.advance):
+        figures = advance(self)
+        if self.experience.frames == frame:
             self.critic[0].weight.data[0, 0] = torch.nan
         return figures
 
-    monkeypatch.setattr(PPO, "update", poisoned)
+    monkeypatch.setattr(PPO, "advance", poisoned)
     with pytest.raises(DivergedError, match=message):
         train("ppo", "CartPole-v1", **SMALL, out=tmp_path / "run")
     monkeypatch.undo()
