@@ -1,14 +1,8 @@
 """Whole updates under `canter.capture`: the loss, backward, clipping, torch's own Adam and the targets."""
 
-import contextlib
-import os
-import subprocess
-import sys
-import tempfile
 import time
 import warnings
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import torch

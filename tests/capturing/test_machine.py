@@ -248,5 +248,6 @@ def test_the_cache_is_the_users_own_and_tells_cpus_apart(monkeypatch, tmp_path):
 
 @pytest.mark.slow
 def test_a_process_with_helper_threads_ends_cleanly():
-    code = "import canter, torch; torch.set_num_threads(3); f = canter.capture(lambda x: x.tanh()); [f(torch.ones(10**6)) for _ in range(9)]"
+    code = "import canter, torch; torch.set_num_threads(3); f = canter.capture(lambda x: x.tanh()); "
+    code += "[f(torch.ones(10**6)) for _ in range(9)]"
     assert subprocess.run([sys.executable, "-c", code], timeout=120).returncode == 0

@@ -218,7 +218,15 @@ LAYERS = [
     ),
     *(
         getattr(nn, name)
-        for name in "Softplus Softsign Hardtanh Hardsigmoid Hardswish Hardshrink Softshrink".split()
+        for name in [
+            "Softplus",
+            "Softsign",
+            "Hardtanh",
+            "Hardsigmoid",
+            "Hardswish",
+            "Hardshrink",
+            "Softshrink",
+        ]
     ),
     *(nn.Tanhshrink, nn.LogSigmoid, nn.Dropout, nn.AlphaDropout, nn.Identity),
     lambda: nn.GELU("tanh"),

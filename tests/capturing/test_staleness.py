@@ -315,8 +315,7 @@ def test_a_hook_on_every_optimizer_is_called_on_every_step():
         register_optimizer_step_post_hook(lambda *_: steps.append(1)),
         pytest.warns(match="appends to a list"),
     ):
-        for _ in range(6):
-            update()
+        [update() for _ in range(6)]
     assert len(steps) == 6
 
 

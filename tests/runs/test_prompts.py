@@ -225,7 +225,7 @@ def test_a_folder_named_model_is_not_written_over(brief, tmp_path):
 def test_the_example_trains_from_the_command_line(tmp_path, monkeypatch):
     model = save_model(tmp_path / "chat", "llama", TEMPLATE)
     monkeypatch.chdir(tmp_path)
-    flags = "--reward examples.last_word:reward --frames 1 --max-new-tokens 2 --threads 1".split()  # noqa: SIM905
+    flags = "--reward examples.last_word:reward --frames 1 --max-new-tokens 2 --threads 1".split()
     assert (
         main(["train", "grpo", write(tmp_path / "words.jsonl", last_word.lines(9)), "--model", model, *flags])
         == 0

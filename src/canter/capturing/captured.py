@@ -11,14 +11,14 @@ from typing import Any, NamedTuple, overload
 import torch
 from torch import Tensor
 
-from canter.capturing.running.graphs import NoGraph
-from canter.capturing.running.plan import Plan, meets
 from canter.capturing.recording.arguments import leaves_of
 from canter.capturing.recording.monitor import without_collection
 from canter.capturing.recording.recorder import Recording
 from canter.capturing.recording.state import Slot
 from canter.capturing.recording.tape import Problem
 from canter.capturing.recording.trees import Identity, Leaves, is_constant
+from canter.capturing.running.graphs import NoGraph
+from canter.capturing.running.plan import Plan, meets
 from canter.core.errors import UsageError
 
 _MOST_PLANS = 64
@@ -124,7 +124,9 @@ class Captured:
             self._plans[form].remove(audited)
         if place := recording.numbers.fixed_at:
             self._change = f"it needs the very value of a number that changes, at {place}"
-        with without_collection():  # Lowering makes many small objects, and a full collection takes as long as it.
+        with (
+            without_collection()
+        ):  # Lowering makes many small objects, and a full collection takes as long as it.
             outcome = self._plan_of(recording, leaves, audited)
         if isinstance(outcome, Plan):
             return self._start(outcome, recording, form, leaves)
@@ -185,7 +187,8 @@ class Captured:
     def _message(self, problem: Problem) -> str:
         code = getattr(self.__wrapped__, "__code__", None)
         place = problem.place or (code and f"{code.co_filename}:{code.co_firstlineno}")
-        return f"{self._name()}{f' ({place})' if place else ''} cannot be captured: it {problem.cause}. {problem.remedy}"
+        subject = f"{self._name()} ({place})" if place else self._name()
+        return f"{subject} cannot be captured: it {problem.cause}. {problem.remedy}"
 
     def _name(self) -> str:
         return getattr(self, "__qualname__", type(self.__wrapped__).__name__)

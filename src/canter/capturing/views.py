@@ -121,7 +121,7 @@ def may_overlap(a: View, b: View) -> bool:
     return True
 
 
-def _columns(view: View, row: int) -> tuple[int, float]:
+def _columns(view: View, row: int) -> tuple[int, int]:
     """The range of columns that `view` touches, if its buffer is read as rows of `row` elements."""
     first = view.offset % row
     reach = sum((size - 1) * (stride % row) for size, stride in zip(view.shape, view.strides, strict=True))

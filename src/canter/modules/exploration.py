@@ -46,7 +46,8 @@ class Annealed(TensorDictModuleBase):
             raise UsageError(f"A schedule cannot go back: frames is {frames}.")
         level, start, end = (getattr(self, self._level + suffix) for suffix in ("", "_init", "_end"))
         # Python's floats are quicker, but a recording must stay in torch.
-        wide, larger = (Tensor.double, torch.maximum) if is_traced() else (Tensor.item, max)
+        ways: Any = (Tensor.double, torch.maximum) if is_traced() else (Tensor.item, max)
+        wide, larger = ways
         fall = (wide(start) - wide(end)) * int(frames) / self.annealing_num_steps
         # One frame of a long schedule is finer than float32, so what rounding drops is carried on.
         exact = larger(wide(end), wide(level) + wide(self._rounding) - fall)

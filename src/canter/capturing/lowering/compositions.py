@@ -116,7 +116,7 @@ def _binary_cross_entropy(x: Tensor, target: Tensor, weight: Any = None, reducti
     return loss if not reduction else loss.mean() if reduction == 1 else loss.sum()
 
 
-def _standardized(x: Tensor, dims: Sequence[int], eps: float) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+def _standardized(x: Tensor, dims: Any, eps: float) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     mean = x.mean(dims, True)
     variance = (x - mean).square().mean(dims, True)
     scale = (variance + eps).rsqrt()

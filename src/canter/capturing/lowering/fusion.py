@@ -6,9 +6,11 @@ elements in the same order. A value that no other kernel reads then never reache
 
 import collections
 import functools
+import itertools
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from canter.capturing.lowering.statements import InTorch, Statement
 from canter.capturing.views import Buffer, View, may_overlap, views_in
@@ -36,7 +38,7 @@ def fuse(
         fusion.unwritten[view.buffer].append((view, None))
     for statement in reversed(statements):
         is_loop = isinstance(statement, Statement) and statement.kind in _LOOPS
-        fusion.add(_in_loop_order(statement) if is_loop else statement)  # type: ignore[arg-type]
+        fusion.add(_in_loop_order(statement) if is_loop else statement)
     for kernel in fusion.kernels:
         kernel.statements.reverse()
     return fusion.kernels[::-1]
@@ -131,7 +133,7 @@ def _fits(kernel: Kernel, cuts: frozenset[int]) -> bool:
     if isinstance(last, Statement) and last.kind in ("reduce", "put"):
         return cuts <= kernel.cuts  # Their loops stay their own, so that no sum depends on what was fused.
     both = sorted(cuts | kernel.cuts)
-    return all(outer % inner == 0 for inner, outer in zip(both, both[1:], strict=False))
+    return all(outer % inner == 0 for inner, outer in itertools.pairwise(both))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -139,7 +141,7 @@ def _cuts(shape: tuple[int, ...]) -> frozenset[int]:
     return frozenset(math.prod(shape[dim:]) for dim in range(len(shape) + 1))
 
 
-def _in_loop_order(statement: Statement) -> Statement:
+def _in_loop_order(statement: Any) -> Statement:
     """With the largest strides outermost, and each view in as few dimensions as it allows."""
     leader = statement.sources[-1] if statement.kind in ("reduce", "put") else statement.target
     order = _order(leader.shape, leader.strides)

@@ -1,5 +1,6 @@
 """Writes the nest of loops of a fused kernel. One of them goes a vector at a time."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -27,11 +28,11 @@ class Loops:
 
     def __init__(self, kernel: Kernel, lanes: int) -> None:
         self.code = Code()
-        self.statements: list[Any] = kernel.statements
+        self.statements: Any = kernel.statements
         self.stored = kernel.stored
         self.failures: list[Failure] = [each.failure for each in self.statements if each.failure]
         cuts = sorted(kernel.cuts, reverse=True)
-        self.shape = [outer // inner for outer, inner in zip(cuts, cuts[1:], strict=False)] or [1]
+        self.shape = [outer // inner for outer, inner in itertools.pairwise(cuts)] or [1]
         views = {view for each in self.statements for view in (each.target, *each.sources)}
         self.strides = {view: _strides_in(self.shape, view) for view in views}
         self.index: list[int | str] = [0] * len(self.shape)
@@ -106,7 +107,7 @@ class Loops:
             if kind == "put":
                 self._put(target, read(sources[0]), read(sources[1]), formula)
             elif kind != "reduce":
-                value = (
+                value: Any = (
                     self._take(sources, read(sources[0])) if kind == "take" else formula(*map(read, sources))
                 )
                 if failure:

@@ -17,8 +17,8 @@ from canter.capturing.views import Buffer, Call, View, dense_strides, mapped, vi
 
 _CONSTANTS = ("arange", "linspace", "logspace", "eye", "iota", "tril_indices", "triu_indices")
 # Where the operations on bare primitives, which torch's decompositions use, mean what ATen's do.
-_PRIMITIVES = """convert_element_type where add sub mul neg abs exp expm1 log log1p tanh erf floor sign maximum minimum
-    lt le gt ge eq ne bitwise_and bitwise_or bitwise_not clone""".split()
+_PRIMITIVES = """convert_element_type where add sub mul neg abs exp expm1 log log1p tanh erf floor sign
+    maximum minimum lt le gt ge eq ne bitwise_and bitwise_or bitwise_not clone""".split()
 
 
 def lower(calls: Sequence[Call], buffers: Sequence[Buffer], lanes: int) -> Statements:
@@ -57,7 +57,7 @@ def _lower(to: Statements, call: Call) -> None:
     options = tuple(option for option in call.options if option[1] not in call.writes)  # Without `out=`.
     if name in _CONSTANTS and (out := call.outputs[0]) and not any(views_in(call.args)):
         values = (
-            operation(*mapped(call.args, None), **dict(mapped(options, None))) if not call.writes else None
+            operation(*mapped(call.args, _same), **dict(mapped(options, _same))) if not call.writes else None
         )
         if values is not None and out.numel:
             to.copy(out, to.constant(values.numpy().tobytes(), out.dtype, out.shape))
@@ -94,7 +94,7 @@ def _is_known(operation: Any, name: str) -> bool:
 def _decomposition(operation: Any) -> Any:
     packet = getattr(torch.ops.aten, name_of(operation))
     for overload in getattr(operation, "_overloadname", "default"), "default":
-        if function := decomposition_table.get(getattr(packet, overload, None)):
+        if function := decomposition_table.get(getattr(packet, overload, operation)):
             return function
     raise Unsupported("torch has no decomposition of it")
 

@@ -154,5 +154,5 @@ def _fitted(function: Callable[[float], float], radius: float, degree: int) -> l
     """The coefficients of the polynomial that meets `function` at Chebyshev's points in ±`radius`."""
     if function.__code__ not in _FITS:
         fit = np.polynomial.Chebyshev.interpolate(np.vectorize(function), degree, (-radius, radius))
-        _FITS[function.__code__] = fit.convert(kind=np.polynomial.Polynomial).coef.tolist()
+        _FITS[function.__code__] = list(map(float, fit.convert(kind=np.polynomial.Polynomial).coef))
     return _FITS[function.__code__]

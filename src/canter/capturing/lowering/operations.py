@@ -5,6 +5,7 @@ An entry is keyed by ATen's name, and serves the operation's in-place and `out=`
 """
 
 import math
+import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -127,7 +128,7 @@ OPERATIONS: dict[str, Rule | InTerms] = {
     "bitwise_not": pointwise(Lanes.__invert__),
     "logical_not": logical(Lanes.__invert__),
     "logical_and": logical(Lanes.__and__),
-    "logical_or": logical(Lanes.__or__),
+    "logical_or": logical(operator.or_),
     "logical_xor": logical(Lanes.__xor__),
     "maximum": pointwise(maths.maximum),
     "minimum": pointwise(maths.minimum),

@@ -184,6 +184,6 @@ class Transpose:
                 pairs = [(loaded[i], loaded[i + 4]) for i in range(len(loaded)) if i % 8 < 4]
                 loaded = [a.shuffle(range(2 * a.width), b) for a, b in pairs]
             for half, picks in enumerate([(0, 4, 1, 5), (2, 6, 3, 7)]):
-                upper, lower = shuffled(*loaded[:2], picks), shuffled(*loaded[2:], picks)  # type: ignore[call-arg]
+                upper, lower = (shuffled(loaded[at], loaded[at + 1], picks) for at in (0, 2))
                 for down, halves in enumerate([(0, 1, 4, 5), (2, 3, 6, 7)], 2 * half):
                     code.store(shuffled(upper, lower, halves), code.moved(place, down, 4 * out.strides[1]))

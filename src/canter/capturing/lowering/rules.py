@@ -244,7 +244,7 @@ def index_put(
     *skipped, mask = indices
     if mask is None or mask.dtype is not torch.bool or any(skipped) or values.numel != 1 or accumulate:
         return put(to, out, x, indexed(to, out, indices), values, accumulate)
-    for _ in range(len(x.shape) - len(mask.shape) - len(skipped)):
+    while len(mask.shape) < len(x.shape) - len(skipped):
         mask = mask.unsqueeze(len(mask.shape))
     where(to, out, mask, values.laid((), ()), x)
 

@@ -55,10 +55,9 @@ def _plain(value: Any) -> Any:
     return value._read() if isinstance(value, Watched) else value
 
 
-for _name in (
-    "__setitem__ __bool__ __float__ __int__ __index__ __repr__ __str__ __format__ __contains__ item tolist tobytes "
-    "argmax argmin nonzero searchsorted dot sort fill put take"
-).split():
+for _name in """__setitem__ __bool__ __float__ __int__ __index__ __repr__ __str__ __format__
+    __contains__ item tolist tobytes argmax argmin nonzero searchsorted dot sort fill put
+    take""".split():
     setattr(
         Watched,
         _name,

@@ -87,7 +87,9 @@ class Monitor(TorchFunctionMode):
         self._grown.clear()
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        call = self._call if type(function) is FunctionType else self._call_unhooked  # C calls no user's code.
+        call = (
+            self._call if type(function) is FunctionType else self._call_unhooked
+        )  # C calls no user's code.
         return call(function, args, kwargs or {})
 
     def _call(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -22,8 +22,8 @@ Formula = Callable[[Sequence[Any]], Any]
 
 # torch's functions that take a tensor wherever they take a number, to the same result.
 _TAKE_TENSORS = frozenset(
-    """add radd iadd sub rsub isub mul rmul imul div truediv rdiv rtruediv itruediv true_divide pow rpow
-    lt le gt ge eq ne clamp clip clamp_min clamp_max lerp where fill masked_fill""".split()
+    """add radd iadd sub rsub isub mul rmul imul div truediv rdiv rtruediv itruediv true_divide
+    pow rpow lt le gt ge eq ne clamp clip clamp_min clamp_max lerp where fill masked_fill""".split()
 )
 
 
@@ -206,7 +206,7 @@ def _define_operators() -> None:
 def _read(value: Any, name: str, args: Any) -> Any:
     with contextlib.suppress(AttributeError):
         return getattr(value, f"__{name}__")(*map(plain, args))
-    return {"complex": complex, "index": operator.index}[name](value)
+    return complex(value) if name == "complex" else operator.index(value)
 
 
 _define_operators()

@@ -90,7 +90,7 @@ def formula_for(optimizer: Any) -> Any:
     """Our formula for its step, if it has one."""
     weights = [weight for group in optimizer.param_groups for weight in group["params"]]
     is_unusual = any(
-        group.get("differentiable") or group.get("fused") and not weights[0].is_cpu
+        group.get("differentiable") or (group.get("fused") and not weights[0].is_cpu)
         for group in optimizer.param_groups
     )
     if is_unusual or any(weight.dtype not in (torch.float32, torch.float64) for weight in weights):

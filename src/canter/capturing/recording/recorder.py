@@ -1,6 +1,7 @@
 """One call of a function as plain torch, and all that a replay needs to know of it."""
 
 import contextlib
+import copy
 import gc
 import random
 import sys
@@ -154,12 +155,8 @@ class Recording:
                 t.detach() if self.tape.buffers[v.buffer].is_outside else t.detach().clone()
                 for t, v in zip(tensors, self.outputs, strict=True)
             ]
-        leaves = Leaves()
-        leaves.tensors, leaves.containers, leaves.numbers = (
-            self.given.leaves.tensors,
-            self.given.leaves.containers,
-            None,
-        )  # type: ignore[assignment]
+        leaves = copy.copy(self.given.leaves)
+        leaves.numbers = None  # type: ignore[assignment]
         self.stores.apply(tensors, leaves)
         self.value = self.result(tensors, leaves)
         recipes.tensors.clear()

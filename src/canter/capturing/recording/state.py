@@ -98,7 +98,7 @@ def _is_library(module: str) -> bool:
 
 
 @functools.lru_cache(maxsize=1024)
-def _users_classes(kind: type) -> list[type]:
+def _users_classes(kind: Any) -> list[type]:
     return [base for base in kind.__mro__ if not _is_library(base.__module__)]
 
 
@@ -233,7 +233,8 @@ class Watch:
             for name in wanted:
                 if is_local or name in self.sizes.get(id(own), (own, own))[1]:
                     self._hold(Slot(thing, name, False) if is_local else Slot(own, name, True), code)
-        for base in _users_classes(thing if is_class else type(thing)):
+        kind: Any = thing if is_class else type(thing)
+        for base in _users_classes(kind):
             for name in names & vars(base).keys():
                 value = vars(base)[name]
                 if isinstance(value, types.MemberDescriptorType) and not is_class:

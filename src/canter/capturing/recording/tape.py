@@ -176,7 +176,9 @@ class Tape(TorchDispatchMode):
 
     def _run(self, operation: Any, args: Any, kwargs: dict[str, Any], is_noted: bool) -> Any:
         places = _written_arguments(operation)
-        written = places and flat([args[at] if at < len(args) else kwargs.get(name) for at, name in places])
+        written: Any = places and flat(
+            [args[at] if at < len(args) else kwargs.get(name) for at, name in places]
+        )
         if operation is aten.native_batch_norm.default and args[5]:  # Its schema does not say so.
             written = args[3:5]
         written = [each for each in written if each is not None]
@@ -204,9 +206,7 @@ class Tape(TorchDispatchMode):
         self.went_backward |= torch._C._current_graph_task_id() != -1
         is_view = not written and len(self.buffers) == known and any(outputs)
         if not (
-            is_view
-            or "inplace_view" in _tags(operation)
-            or operation is aten._local_scalar_dense.default
+            is_view or "inplace_view" in _tags(operation) or operation is aten._local_scalar_dense.default
         ):
             writes = tuple(map(self.view, written))
             if "out" in kwargs:  # It may have been resized.
@@ -241,7 +241,7 @@ class Tape(TorchDispatchMode):
             return tuple([self._operand(each) for each in value])
         if isinstance(value, torch.Generator) and not self.is_dry:  # It comes in a new wrapper each time.
             for each in self.lasting():
-                if isinstance(each, torch.Generator) and each._cdata == value._cdata:
+                if isinstance(each, torch.Generator) and each._cdata == value._cdata:  # type: ignore[attr-defined]
                     return each
             self.refuse("makes a generator of its own", "Make it once, outside the function.")
         if not isinstance(value, (*_SIMPLE, float, torch.Generator, torch.optim.Optimizer)):
@@ -307,9 +307,8 @@ class Tape(TorchDispatchMode):
                     size if stride else min(size, 1)
                     for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
                 ]
-                view = View(
-                    storage._cdata, tensor.storage_offset(), tuple(sizes), tensor.stride(), tensor.dtype
-                )  # type: ignore[arg-type]
+                offset = int(tensor.storage_offset())
+                view = View(storage._cdata, offset, tuple(sizes), tensor.stride(), tensor.dtype)
                 if view not in self._journal:
                     place = view.on(bytes_of(storage))
                     self._journal[view] = place, place.clone()

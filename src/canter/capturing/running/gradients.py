@@ -18,7 +18,7 @@ class Gradients:
         tape = recording.tape
         self._weights = [weight for weight, _ in tape.gradients.values()]
         self._kinds = [type(gradient) for _, gradient in tape.gradients.values()]
-        found = [
+        found: list[tuple[Tensor, Tensor, Any]] = [
             (w, g, tape.buffer_of(g))
             for w, g in tape.gradients.values()
             if g is not None and tape.buffer_of(g) in used

@@ -84,7 +84,9 @@ class Plan:
         self._written = [tensor for tensor in self._shaped if tape.buffer_of(tensor) in written]
         self._pointers = list(map(_pointer, self._tensors))
         # torch.compile's own test of shapes, strides, dtypes and `requires_grad`.
-        self._have_their_forms = TensorGuards(*self._shaped, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+        self._have_their_forms = TensorGuards(
+            *self._shaped, dynamic_dims_sizes=None, dynamic_dims_strides=None
+        ).check
 
     def suits(self, leaves: Leaves) -> bool:
         """Whether the function would take the same branches as when it was recorded."""

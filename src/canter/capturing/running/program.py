@@ -198,11 +198,11 @@ class TorchCall:
         args, options, outputs = self._fixed or self._bound(memory)
         results = self._operation(*args, **options)
         if outputs:
-            for place, result in zip(outputs, flat(results), strict=True):
-                if place is not None:
-                    if place.shape != result.shape:
+            for target, result in zip(outputs, flat(results), strict=True):
+                if target is not None:
+                    if target.shape != result.shape:
                         raise RuntimeError(f"{self} gave another shape than when it was recorded.")
-                    place.copy_(result)
+                    target.copy_(result)
 
     def __str__(self) -> str:
         return f"torch: {name_of(self.step.call.operation)} ({self.step.reason}), at {self._place}"

@@ -27,7 +27,7 @@ class Runtime(NamedTuple):
 
 def words(values: Sequence[int]) -> Any:
     array = (_WORD * len(values))()
-    array[:] = values
+    array[:] = list(values)
     return array
 
 
