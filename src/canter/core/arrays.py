@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from canter.core.record import Array, Record, to_tensor
+from canter.core.errors import EnvOutputError
+from canter.core.record import Array, Key, Record, to_tensor
 
 _SHARED_NAMES = (
     "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float16 float32 float64 complex64 complex128"
@@ -31,6 +32,21 @@ def to_host(array: Any) -> Array:
         return array.numpy()  # Much faster than forcing, where it works.
     except (TypeError, RuntimeError):
         return array.numpy(force=True) if array.dtype in NUMPY_DTYPES else array.detach().cpu()
+
+
+def exactly_as(rows: np.ndarray, dtype: Any, key: Key) -> np.ndarray:
+    """What an env gave under `key`, in the dtype of its space. Only floats may lose anything by that."""
+    if rows.dtype == dtype or dtype.kind == "f":
+        return rows.astype(dtype, copy=False)
+    with np.errstate(invalid="ignore"):
+        cast = rows.astype(dtype)
+    if (changed := cast != rows).any():
+        row, *index = np.argwhere(changed)[0].tolist()
+        raise EnvOutputError(
+            f"{key!r} holds {rows[row, *index]}{f' at index {index}' * bool(index)}, which the dtype of its "
+            f"space, {dtype}, cannot hold. Declare a Box of floats, or have the env give whole numbers."
+        )
+    return cast
 
 
 def like(array: Array, other: Array) -> Array:

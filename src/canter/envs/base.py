@@ -1,6 +1,6 @@
 """The base of every env."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -255,6 +255,10 @@ class EnvBase(Packing):
             setattr(self, name, snapshot.thaw(frozen, vars(self).get(name)))
         return state["complete"]
 
+    def _simulators(self) -> list[Any]:
+        """The objects that hold its episodes, of which no two rows may share one."""
+        return [self]
+
     def close(self) -> None:
         """Release what the env holds. Closing twice is harmless."""
 
@@ -266,3 +270,11 @@ class EnvBase(Packing):
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(batch_size={list(self.batch_size)}, device={self.device})"
+
+
+def refuse_shared_simulators(simulators: Sequence[Any]) -> None:
+    if len({id(simulator) for simulator in simulators}) < len(simulators):
+        raise UsageError(
+            "The env maker returned the same env twice, so several rows would step one simulator. "
+            "Make a new one on each call, as lambda: MyEnv() does."
+        )

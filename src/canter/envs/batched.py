@@ -9,7 +9,7 @@ from canter.core import arrays
 from canter.core.errors import EnvOutputError, UsageError
 from canter.core.record import Record
 from canter.core.specs.base import Device
-from canter.envs.base import EnvBase
+from canter.envs.base import EnvBase, refuse_shared_simulators
 
 MakeEnv: TypeAlias = Callable[..., EnvBase]
 
@@ -75,10 +75,8 @@ class SerialEnv(EnvBase):
         device: Device = None,
     ) -> None:
         self.num_workers = num_workers
-        self._envs = [create() for create in env_creators(num_workers, create_env_fn, create_env_kwargs)]
+        self._envs = _made(env_creators(num_workers, create_env_fn, create_env_kwargs))
         first = self._envs[0]
-        if len({id(env) for env in self._envs}) < num_workers:
-            raise UsageError("The env maker returned the same env twice. Make a new one on each call.")
         super().__init__(device=device or first.device, batch_size=(num_workers, *first.batch_size))
         self._array_device, self._mask_keys = first._array_device, first._mask_keys
         self._stack_specs([env._specs for env in self._envs])
@@ -144,6 +142,25 @@ class SerialEnv(EnvBase):
     def _stepped_envs(self) -> list[EnvBase]:
         return [self._joined] if self._joined else self._envs
 
+    def _simulators(self) -> list[Any]:
+        return [simulator for env in self._envs for simulator in env._simulators()]
+
     def close(self) -> None:
         for env in self._envs:
             env.close()
+
+
+def _made(creators: Sequence[EnvCreator]) -> list[EnvBase]:
+    """All the envs, each with a simulator of its own, or else none that is left open."""
+    envs: list[EnvBase] = []
+    try:
+        for create in creators:
+            env = create()
+            refuse_shared_simulators([each for one in (*envs[:1], env) for each in one._simulators()])
+            envs.append(env)
+        refuse_shared_simulators([each for env in envs for each in env._simulators()])
+    except Exception:
+        for env in envs:
+            env.close()
+        raise
+    return envs

@@ -5,37 +5,41 @@ from typing import Any
 
 import numpy as np
 
-from canter.envs import check_env_specs
 from canter.runs.catalogue import fitting_algorithms
 from canter.search.matches import play_out
 from canter.sources import games, teams
 from canter.sources.envs.datasets import open_source
+from canter.sources.reader import READER, Reader
+from canter.sources.trial import Trial
 from canter.sources.user_code import WrongFamilyError, users_code
 
 _RANDOM_GAMES = 20
+_WITHOUT_TRIAL = Reader("evaluate")  # The source's own would only warn.
 
 
 def check(env: str, env_args: Mapping[str, Any]) -> tuple[str, list[str]]:
     """The algorithm to start with, and what was found. A fault raises."""
+    settings = {"env_args": env_args, READER: _WITHOUT_TRIAL}
     try:
-        source = open_source(env, {"env_args": env_args})
+        source = open_source(env, settings)
     except WrongFamilyError as error:
         checker = _check_game if error.algorithm == "alphazero" else _check_team
-        return error.algorithm, checker(env, {"env_args": env_args})
+        return error.algorithm, checker(env, settings)
     with source.make_batch(1) as batch:
-        check_env_specs(batch)
-    interface = source.interface
+        (trial := Trial(batch, {(): source.interface})).check()
+    interface = source.interface = source.interface.scaled_by(trial.largest)
     return fitting_algorithms(interface.actions.kind, source.offline)[0], [
         f"{env} keeps to its spaces.",
         f"  observes {interface.observation_space}",
         f"  takes    {interface.action_space}",
+        source.reading(),
     ]
 
 
 def _check_team(env: str, settings: Mapping[str, Any]) -> list[str]:
     source = teams.open_source(env, settings)
     with source.make_batch(1) as batch:
-        check_env_specs(batch)
+        Trial(batch, {(group.name,): group.interface for group in source.roster.groups}).check()
     return [
         f"{env} keeps to its spaces.",
         *(f"  {group.name}: {', '.join(group.agents)}" for group in source.roster.groups),

@@ -51,6 +51,13 @@ class Source(ABC):
         """What a user should know of what the run trains on."""
         return None
 
+    def fit_to_network(self, network: Any) -> None:  # noqa: B027
+        """Give a new run's own torso the observations in the form that it takes."""
+
+    def reading(self) -> str | None:
+        """In one line, how the spaces were read."""
+        return None
+
     @abstractmethod
     def make_experience(self, settings: Any) -> Experience: ...
 

@@ -3,6 +3,7 @@
 import functools
 import re
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -15,12 +16,17 @@ from canter.envs import EnvBase, ParallelEnv, PettingZooWrapper, SerialEnv, Step
 from canter.envs.adapters.petting_zoo import as_parallel
 from canter.envs.adapters.spaces import SpaceCodec
 from canter.sources.base import PYTHON_CALLABLE, Env, Needs, Source, summary
-from canter.sources.envs.evaluation import LONGEST_EPISODE, acting, ended_episodes, fixed_shares
+from canter.sources.envs import habits
+from canter.sources.envs.evaluation import acting, cut_off, ended_episodes, fixed_shares
+from canter.sources.instances import Maker, as_many_as_possible, require_room_to_evaluate, same_directory
 from canter.sources.machine import needs_of_envs
 from canter.sources.petting_zoo_ids import make_registered, registered_id
+from canter.sources.reader import Reader, reader_in
+from canter.sources.trial import Trial
 from canter.sources.user_code import import_callable, is_import_path, users_code
 from canter.training.experience.team import Team, earned
 from canter.training.networks.policy import TeamPolicy
+from canter.training.spaces.description import describe
 from canter.training.spaces.features import Features
 from canter.training.spaces.roster import Group, Roster
 
@@ -31,16 +37,38 @@ class _TeamEnv(PettingZooWrapper):
     _index_observations = True  # As `Features` takes them.
 
 
+class _MaskedTeamEnv(_TeamEnv):
+    _masks_parts = True
+
+
 class TeamSource(Source):
     def __init__(self, name: str, maker: Callable[..., Any], settings: Mapping[str, Any]) -> None:
-        self.name = name
+        self.name, env_args = name, settings.get("env_args", {})
+        reader, use_mask = reader_in(settings), settings.get("action_mask", True)
         self._make = functools.partial(
-            _make_env, name, maker, dict(settings.get("env_args", {})), settings.get("share_params", True)
+            _make_env,
+            f"Making {name}" + " with these --env-args" * bool(env_args),
+            Maker(maker, env_args),
+            _MaskedTeamEnv if use_mask and reader.version > 1 else _TeamEnv,
+            settings.get("share_params", True),
         )
-        with self._make() as env:
-            self.roster = Roster([Group.of(group, settings.get("action_mask", True)) for group in env.groups])
-            self._has_state = _has_vector_state(env)
+        with private_streams(0), same_directory(), self._make() as env:
+            if use_mask:
+                reader.overlooks_mask(all(group.masked == group.offers_mask for group in env.groups))
+            self.roster = self._read([Group.of(group, use_mask) for group in env.groups], env, reader)
+            self._has_state, self._time_limit = _has_vector_state(env), habits.time_limit(env.unwrapped)
         self._has_images = any(group.interface.has_images for group in self.roster.groups)
+
+    def _read(self, groups: list[Group], env: EnvBase, reader: Reader) -> Roster:
+        reader.require_same_team({group.name: group.agents for group in groups})
+        interfaces = [reader.of_group(index).read(group.interface) for index, group in enumerate(groups)]
+        if reader.purpose == "start":
+            trial = Trial(env, {(group.name,): each for group, each in zip(groups, interfaces, strict=True)})
+            trial.before_training(self.name)
+            for index, group in enumerate(groups) if reader.earlier is None else ():
+                seen = {key: trial.largest[path] for key, path in group.keys.items() if path in trial.largest}
+                interfaces[index] = interfaces[index].scaled_by(seen)
+        return Roster([replace(group, interface=each) for group, each in zip(groups, interfaces, strict=True)])
 
     @property
     def preset_name(self) -> str:
@@ -61,6 +89,8 @@ class TeamSource(Source):
         return self._has_images or bool(settings.network)
 
     def fitted(self, settings: Any) -> Any:
+        if settings.max_entities:
+            raise UsageError("--max-entities is for a Sequence space, which a team cannot observe.")
         if self._has_images and settings.critic == "central" and not self._has_state:
             raise UsageError(
                 "A central critic reads the env's state() or the agents' vectors, and cannot read their images. "
@@ -78,13 +108,18 @@ class TeamSource(Source):
     def note(self, settings: Any) -> str:
         return f"Groups: {', '.join(f'{group.name} ({len(group.agents)})' for group in self.roster.groups)}."
 
+    def reading(self) -> str:
+        return " ".join(f"Each of {group.name} {describe(group.interface)}." for group in self.roster.groups)
+
     def make_batch(self, rows: int, workers: int = 0, state: bool = False) -> EnvBase:
         make = functools.partial(self._make, state)
         return ParallelEnv(rows, make, num_processes=min(workers, rows)) if workers else SerialEnv(rows, make)
 
     def make_experience(self, settings: Any) -> Team:
         state = self._has_state and settings.critic == "central"
-        return Team(self.make_batch(settings.num_envs, settings.workers, state), self.roster, settings)
+        batch = self.make_batch(settings.num_envs, settings.workers, state)
+        require_room_to_evaluate(self.make_batch, batch, settings)
+        return Team(batch, self.roster, settings)
 
     def evaluate(self, policy: TeamPolicy, episodes: int, seed: int) -> dict[str, Any]:
         """An episode's return is the mean over all agents. With several groups, each has a figure too."""
@@ -92,11 +127,11 @@ class TeamSource(Source):
             raise UsageError(
                 f"The agent plays {_described(policy.interface)}, but {self.name} has {_described(self.roster)}."
             )
-        groups = self.roster.groups
-        with private_streams(seed), self.make_batch(min(episodes, _MOST_EVALUATION_ENVS)) as base:
-            env = base.append_transform(StepCounter(LONGEST_EPISODE))
+        groups, rows, longest = self.roster.groups, min(episodes, _MOST_EVALUATION_ENVS), cut_off(self._time_limit)
+        with private_streams(seed), same_directory(), as_many_as_possible(self.make_batch, rows) as base:
+            env = base.append_transform(StepCounter(longest))
             env.set_seed(derive_seed(seed, "evaluation"))
-            returns = _returns(policy, env, episodes)
+            returns = _returns(policy, env, episodes, longest)
         result = summary(np.average(returns, 1, [len(group.agents) for group in groups]).tolist())
         own = zip(groups, returns.mean(0).tolist(), strict=True) if len(groups) > 1 else ()
         return result | {f"eval_return/{group.name}": mean for group, mean in own}
@@ -118,17 +153,17 @@ def open_source(env: Env, settings: Mapping[str, Any]) -> TeamSource:
     )
 
 
-def _make_env(name: str, maker: Any, env_args: dict[str, Any], share: bool, state: bool = False) -> _TeamEnv:
-    with users_code(f"Making {name}" + " with these --env-args" * bool(env_args)):
-        env = as_parallel(maker(**env_args))
+def _make_env(making: str, maker: Maker, kind: type[_TeamEnv], share: bool, state: bool = False) -> _TeamEnv:
+    with users_code(making):
+        env = as_parallel(maker())
         groups = None if share else {str(agent): [agent] for agent in env.possible_agents}
-        return _TeamEnv(env, state, groups, use_mask=True, done_on_any=False)
+        return kind(env, state, groups, use_mask=True, done_on_any=False)
 
 
 def _has_vector_state(env: _TeamEnv) -> bool:
     try:
         space, _ = env.state_space, env.state()
-        return not Features(SpaceCodec(space, "state", True).spec.leaves(), None).image_scales
+        return not Features(SpaceCodec(space, "state", True).spec.leaves()).image_scales
     except (AttributeError, NotImplementedError, UsageError):  # The last, for a space with no fixed shape.
         return False
 
@@ -141,7 +176,7 @@ def _described(roster: Roster) -> str:
     )
 
 
-def _returns(policy: TeamPolicy, env: EnvBase, episodes: int) -> np.ndarray:
+def _returns(policy: TeamPolicy, env: EnvBase, episodes: int, longest: int) -> np.ndarray:
     """`[episodes, groups]`, each the mean over the group's agents."""
     groups, policies = policy.interface.groups, [acting(own) for own in policy.groups]
 
@@ -156,4 +191,4 @@ def _returns(policy: TeamPolicy, env: EnvBase, episodes: int) -> np.ndarray:
     def rewards(steps: Record) -> np.ndarray:
         return np.concatenate([earned(steps, group.name).mean(2) for group in groups], 2)
 
-    return fixed_shares(ended_episodes(env, act, rewards), env._batch_rows, episodes)
+    return fixed_shares(ended_episodes(env, act, rewards), env._batch_rows, episodes, longest)

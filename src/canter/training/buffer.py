@@ -42,7 +42,7 @@ def bytes_per_row(interface: Any) -> int:
     features, actions, depths = interface.features, interface.actions, _stacked_frames(interface)
     images = {key: int(np.prod(features.shapes[key])) * features.dtypes[key].itemsize for key in depths}
     once = sum(images[key] // depth for key, depth in depths.items())
-    twice = features.nbytes - sum(images.values()) + actions.size * bool(interface.mask_key)
+    twice = features.nbytes - sum(images.values()) + actions.mask_size * bool(interface.mask_key)
     return (
         once * 21 // 20 + 2 * twice + (8 if actions.discrete else 4 * actions.size) + _BYTES_BESIDE_FEATURES
     )

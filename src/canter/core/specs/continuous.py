@@ -43,7 +43,7 @@ class Bounded(TensorSpec):
         except RuntimeError as error:
             shapes = f"{list(low.shape)} and {list(high.shape)}"
             raise ValueError(f"Bounds of shapes {shapes} do not broadcast to {list(self.shape)}.") from error
-        if not (low <= high).all():
+        if not (_comparable(low) <= _comparable(high)).all():
             raise ValueError(f"Every low bound must be at most its high bound, and not NaN: got {self}.")
 
     @property
@@ -55,9 +55,9 @@ class Bounded(TensorSpec):
 
     def _draw(self, rng: np.random.Generator, shape: tuple[int, ...]) -> Any:
         if not self.dtype.is_floating_point:
-            return rng.integers(
-                self.low.cpu().long().numpy(), self.high.cpu().long().numpy(), shape, endpoint=True
-            )
+            wide: Any = np.uint64 if self.dtype is torch.uint64 else np.int64
+            first, last = (bound.cpu().numpy().astype(wide) for bound in self.space)
+            return rng.integers(first, last, shape, wide, endpoint=True)
         low, high = self.low.cpu().double().numpy(), self.high.cpu().double().numpy()
         has_low, has_high = np.isfinite(low), np.isfinite(high)
         start, end, share = np.where(has_low, low, 0.0), np.where(has_high, high, 0.0), rng.random(shape)
@@ -70,7 +70,8 @@ class Bounded(TensorSpec):
         return np.select(cases, [uniform, start + np.abs(normal), end - np.abs(normal)], normal)
 
     def _inside(self, value: torch.Tensor) -> torch.Tensor:
-        return (value >= self.low) & (value <= self.high)
+        value = _comparable(value)
+        return (value >= _comparable(self.low)) & (value <= _comparable(self.high))
 
     def project(self, value: torch.Tensor) -> torch.Tensor:
         return torch.clamp(value, self.low, self.high)
@@ -112,3 +113,8 @@ class Unbounded(TensorSpec):
 
     def project(self, value: torch.Tensor) -> torch.Tensor:
         return value
+
+
+def _comparable(values: torch.Tensor) -> torch.Tensor:
+    """torch cannot compare unsigned numbers of more than a byte."""
+    return values.double() if values.dtype in (torch.uint16, torch.uint32, torch.uint64) else values

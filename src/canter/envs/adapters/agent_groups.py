@@ -1,6 +1,7 @@
 """PettingZoo's dicts by agent as arrays, with one fixed slot for each agent of a group."""
 
 import re
+import warnings
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -12,9 +13,9 @@ from canter.core.errors import EnvOutputError, UsageError
 from canter.core.record import FLAGS, Key, Record, key_parts
 from canter.core.specs import Categorical, Composite, Unbounded
 from canter.envs.adapters.gym_list import column
+from canter.envs.adapters.masks import MASK, MaskReader
 from canter.envs.adapters.spaces import SpaceCodec
 
-MASK = "action_mask"
 _TAKEN_NAMES = (*FLAGS, "next", "state", "collector")
 
 
@@ -49,7 +50,8 @@ def grouped(env: Any, group_map: Mapping[str, Sequence[Any]] | None) -> dict[str
 class AgentGroup:
     """Agents with the same spaces. Their arrays are `[1, agents, ...]`, under the group's name.
 
-    `infos` are those of a reset. `observation_space` leaves out the mask of legal actions.
+    `infos` are those of a reset. `observation_space` leaves out the mask of legal actions, which is read for a
+    Discrete action or, with `masks_parts`, for any action that holds choices.
     """
 
     def __init__(
@@ -60,14 +62,19 @@ class AgentGroup:
         infos: Any,
         index_observations: bool,
         index_actions: bool,
+        masks_parts: bool,
     ) -> None:
         self.name, self.agents, count = name, agents, len(agents)
         observed, acted = env.observation_space(agents[0]), env.action_space(agents[0])
-        self._choices = int(acted.n) if isinstance(acted, spaces.Discrete) else 0
-        self._mask_inside = self._choices and isinstance(observed, spaces.Dict) and MASK in observed.spaces
+        self._read_mask = MaskReader(acted)
+        self._choices = self._read_mask.size if masks_parts or isinstance(acted, spaces.Discrete) else 0
+        inside = isinstance(observed, spaces.Dict) and MASK in observed.spaces
         # A group that joins later is taken to have a mask in its info if the others have.
         known = [infos[agent] for agent in agents if agent in infos] or infos.values()
-        self.masked = bool(self._mask_inside or (self._choices and any(MASK in info for info in known)))
+        self.offers_mask = bool(self._read_mask.size and (inside or any(MASK in info for info in known)))
+        self.masked = bool(self.offers_mask and self._choices)
+        self._mask_inside = self.masked and inside
+        self._expects_no_mask = masks_parts and self._choices and not self.masked
         if self._mask_inside:
             observed = spaces.Dict([(key, part) for key, part in observed.items() if key != MASK])
         self.observation_space, self.action_space = observed, acted
@@ -103,9 +110,13 @@ class AgentGroup:
             legal = record[self.name, MASK] = np.ones((1, len(self.agents), self._choices), bool)
             for slot, agent in enumerate(self.agents):
                 mask = (observations if self._mask_inside else infos).get(agent, {}).get(MASK)
-                if mask is not None and np.shape(mask) != (self._choices,):
-                    raise EnvOutputError(f"{agent!r} has {self._choices} actions, but the {MASK} {mask}.")
-                legal[0, slot] = True if mask is None else mask
+                try:
+                    legal[0, slot] = self._read_mask(mask)
+                except EnvOutputError as error:
+                    raise EnvOutputError(f"For {agent!r}: {error}") from None
+        elif self._expects_no_mask and any(MASK in infos.get(agent, ()) for agent in self.agents):
+            self._expects_no_mask = False
+            warnings.warn(f"The {MASK} of {self.name!r} is not used: give it in reset's infos too.", stacklevel=2)
         return record
 
     def marks(self, agents: Collection[Any]) -> np.ndarray:

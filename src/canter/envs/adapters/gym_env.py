@@ -17,10 +17,18 @@ from canter.core.specs.base import Device
 from canter.envs.adapters.gym_list import GymList
 from canter.envs.adapters.gym_vector import GymVector
 from canter.envs.adapters.spaces import SpaceCodec, is_rgb
-from canter.envs.adapters.vector_kinds import USE_SYNC, layers
-from canter.envs.base import EnvBase
+from canter.envs.adapters.stacks import layers, simulator_of
+from canter.envs.adapters.vector_kinds import USE_SYNC
+from canter.envs.base import EnvBase, refuse_shared_simulators
 
 _EXTRA_OF_PACKAGE = {"box2d": "box2d", "mujoco": "mujoco", "ale_py": "atari"}
+# The modules that register well-known families of ids, by how those ids start.
+_MODULE_OF_IDS = {
+    ("MiniGrid-", "BabyAI-"): "minigrid",
+    ("highway-", "merge-", "roundabout-", "parking-", "intersection-", "racetrack-"): "highway_env",
+    ("Fetch", "HandManipulate", "HandReach", "AdroitHand", "PointMaze", "AntMaze"): "gymnasium_robotics",
+    ("Panda",): "panda_gym",
+}
 _JOINED_METHODS = ("_reset_rows", "_step_rows", "_save_state", "_load_state")
 
 
@@ -83,6 +91,7 @@ class GymWrapper(EnvBase):
         self._simulator: Any = (
             self._list(singles) if singles else GymVector(given, self._observations, self._actions)
         )
+        refuse_shared_simulators(self._simulators())
 
     @property
     def _env(self) -> Any:
@@ -129,10 +138,13 @@ class GymWrapper(EnvBase):
     def _load_state(self, state: Mapping[str, Any]) -> bool:
         return self._simulator.load(state)
 
-    def _check_casts(self) -> None:
-        """Raise if the latest observations lost more than precision in the cast to their space's dtype."""
-        for observation in self._simulator.raw_observations():
-            self._observations.check_casts(observation)
+    def _undeclared_keys(self) -> list[Any]:
+        """The entries of the latest observations that their space lacks."""
+        return [key for value in self._simulator.raw_observations() for key in self._observations.undeclared(value)]
+
+    def _simulators(self) -> list[Any]:
+        base = layers(self._env)[-1]
+        return [simulator_of(env) for env in (base.envs if isinstance(base, SyncVectorEnv) else [base])]
 
     def close(self) -> None:
         self._env.close()
@@ -207,9 +219,18 @@ def make_gymnasium(env_id: str, **kwargs: Any) -> gymnasium.Env:
                 raise MissingExtraError(env_id, extra) from error
         raise UsageError(f"{env_id} cannot be made: {error}") from error
     except gymnasium.error.Error as error:
-        if env_id in gymnasium.registry:
+        if env_id.rpartition(":")[2] in gymnasium.registry:
             raise
-        raise UsageError(f"There is no env {env_id!r}.{suggest(env_id, gymnasium.registry)}") from error
+        raise UsageError(f"There is no env {env_id!r}.{_hint(env_id)}") from error
+
+
+def _hint(env_id: str) -> str:
+    module, _, name = env_id.rpartition(":")
+    for starts, registers in _MODULE_OF_IDS.items() if not module else ():
+        if name.startswith(starts):
+            return f" The package {registers} registers it: install that, and write {registers}:{name}."
+    how = "" if module else f" If a module registers it, write MODULE:{name}."
+    return suggest(name, gymnasium.registry) + how
 
 
 def is_atari_id(env_id: str) -> bool:

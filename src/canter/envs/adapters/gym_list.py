@@ -11,13 +11,16 @@ from canter.core import arrays, snapshot
 from canter.core.errors import EnvOutputError, UsageError
 from canter.core.record import Record
 from canter.core.seeding import checked_seed, derive_seed
-from canter.envs.adapters import episode_start
+from canter.envs.adapters import episode_start, lasting_state
 from canter.envs.adapters.screens import Screen, can_draw_in_place
 from canter.envs.adapters.spaces import SpaceCodec
+from canter.envs.adapters.stacks import foreign_layers
 
 # An episode is saved as its start and its actions. Longer ones are not kept.
 _LONGEST_REPLAY = 30_000
 _LONGEST_ATARI_REPLAY = 108_001  # ALE's own limit, in single frames.
+
+OLD_GYM = "Shimmy's GymV21CompatibilityV0 adapts an env that was written for the old Gym."
 
 
 class GymList:
@@ -32,6 +35,7 @@ class GymList:
     ) -> None:
         self.envs, self._observations, self._actions = list(envs), observations, actions
         self._latest: list[Any] = [None] * len(envs)
+        self._foreign = [foreign_layers(env) for env in envs]
         self._reward_column = np.zeros((len(envs), 1), reward_dtype)
         self._rewards = self._reward_column[:, 0]
         self._no_flags = np.zeros((len(envs), 1), bool)
@@ -55,13 +59,16 @@ class GymList:
         return record
 
     def _reset_row(self, row: int, arguments: dict[str, Any]) -> Any:
-        self._starts[row] = {**episode_start.capture(self.envs[row]), "arguments": arguments}
+        self._starts[row] = {**self._capture(row), "arguments": arguments}
         self._action_logs[row].clear()
         result = self.envs[row].reset(**arguments)
         if not (isinstance(result, tuple) and len(result) == 2):
-            raise EnvOutputError("A Gymnasium env's reset must return (observation, info).")
+            raise EnvOutputError(f"A Gymnasium env's reset must return (observation, info). {OLD_GYM}")
         self._latest[row] = result[0]
         return result[0]
+
+    def _capture(self, row: int) -> dict[str, Any]:
+        return episode_start.capture(self.envs[row], self._foreign[row], self._latest[row] is not None)
 
     def step_into(self, record: Record, place: np.ndarray) -> Record:
         """`step`, with the `screens` drawn into the rows of `place`."""
@@ -90,7 +97,7 @@ class GymList:
                 latest[row], rewards[row], is_terminated, is_truncated, _ = result
                 if not (is_terminated or is_truncated):
                     continue
-            except (TypeError, ValueError):
+            except (TypeError, ValueError, RuntimeError):
                 latest[row], rewards[row], is_terminated, is_truncated = _as_numbers(result)
             if done is self._no_flags:
                 terminated, truncated, done = np.zeros((3, len(envs), 1), bool)
@@ -111,11 +118,18 @@ class GymList:
         """Replay the running episodes; False when one does not arrive at the saved observation."""
         if len(state.get("rows", ())) != len(self.envs):
             raise UsageError(f"The state is not that of {len(self.envs)} Gymnasium envs like these.")
-        return False not in [self._load_row(row, saved) for row, saved in enumerate(state["rows"])]
+        lost: set[str] = set()
+        restored = all([self._load_row(row, saved, lost) for row, saved in enumerate(state["rows"])])  # noqa: C419
+        if restored:
+            lasting_state.warn_of_loss(lost)
+        return restored
 
     def _save_row(self, row: int) -> dict[str, Any]:
         log, start = self._action_logs[row], self._starts[row]
-        saved = {"now": snapshot.freeze(episode_start.capture(self.envs[row])), "started": start is not None}
+        saved = {"now": snapshot.freeze(self._capture(row)), "started": start is not None}
+        saved["lasting"] = lasting_state.save(self.envs[row])
+        if log and not lasting_state.has_normalizers(self.envs[row]):
+            saved["reward"] = float(self._rewards[row])
         if start is None or len(log) == log.maxlen:
             return saved
         try:
@@ -128,10 +142,15 @@ class GymList:
         saved["observation"] = snapshot.freeze_record(self._observations.encode([self._latest[row]]))
         return saved
 
-    def _load_row(self, row: int, saved: Mapping[str, Any]) -> bool:
+    def _load_row(self, row: int, saved: Mapping[str, Any], lost: set[str]) -> bool:
+        """`lost` gains the names of what differs from the saved env although the episode was replayed."""
         self._starts[row] = None
         restored = self._replay(row, saved) if "start" in saved else not saved["started"]
         episode_start.restore(self.envs[row], snapshot.thaw(saved["now"]))
+        if "lasting" in saved:
+            lost.update(lasting_state.load(self.envs[row], saved["lasting"]))
+        if "reward" in saved and saved["reward"] != self._rewards[row]:
+            lost.add("reward")
         return restored
 
     def _replay(self, row: int, saved: Mapping[str, Any]) -> bool:
@@ -143,7 +162,7 @@ class GymList:
         for time, action in enumerate(self._actions.decode(actions) if actions else ()):
             if ended:
                 return False
-            observation, _, terminated, truncated, _ = env.step(action)
+            observation, self._rewards[row], terminated, truncated = _as_numbers(env.step(action))
             ended = terminated or truncated
             log.append(
                 {
@@ -171,10 +190,10 @@ def _as_numbers(result: Any) -> tuple[Any, Any, Any, Any]:
     """The first four parts of a step whose reward or flags are arrays of one number."""
     if not isinstance(result, tuple | list) or len(result) != 5:
         raise EnvOutputError(
-            "A Gymnasium env's step must return (observation, reward, terminated, truncated, info)."
+            f"A Gymnasium env's step must return (observation, reward, terminated, truncated, info). {OLD_GYM}"
         )
     parts = zip(result[1:4], (np.float64, bool, bool), ("reward", "terminated", "truncated"), strict=True)
-    reward, terminated, truncated = (column([value], dtype, key).item() for value, dtype, key in parts)
+    reward, terminated, truncated = (column([arrays.to_host(value)], dtype, key).item() for value, dtype, key in parts)
     return result[0], reward, terminated, truncated
 
 

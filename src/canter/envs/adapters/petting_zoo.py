@@ -13,7 +13,9 @@ from canter.core.errors import EnvOutputError, UsageError, import_extra
 from canter.core.record import FLAGS, Record, as_key
 from canter.core.specs import Composite
 from canter.core.specs.base import Device
-from canter.envs.adapters.agent_groups import MASK, AgentGroup, flag_spec, grouped, nested_keys
+from canter.envs.adapters import lasting_state
+from canter.envs.adapters.agent_groups import AgentGroup, flag_spec, grouped, nested_keys
+from canter.envs.adapters.masks import MASK
 from canter.envs.adapters.spaces import SpaceCodec
 from canter.envs.base import EnvBase
 
@@ -32,7 +34,7 @@ class PettingZooWrapper(EnvBase):
         done_on_any: end the episode when the first agent ends, which is the default, and not the last.
     """
 
-    _index_observations = False
+    _index_observations = _masks_parts = False
 
     def __init__(
         self,
@@ -54,13 +56,13 @@ class PettingZooWrapper(EnvBase):
         self._log: deque[Record] = deque(maxlen=_LONGEST_REPLAY)
         _, infos = self._begin({"seed": seed})  # Only an info shows whether it holds a mask.
         self.groups = [
-            AgentGroup(name, agents, env, infos, self._index_observations, categorical_actions)
+            AgentGroup(name, agents, env, infos, self._index_observations, categorical_actions, self._masks_parts)
             for name, agents in self.group_map.items()
         ]
         for group in self.groups:
             if use_mask:
                 group.specs["observation"]["mask"] = flag_spec(len(group.agents))
-            if group.masked:
+            if group.masked and isinstance(group.action_space, spaces.Discrete):
                 self._mask_keys[group.name, "action"] = (group.name, MASK)
         specs = {
             kind: Composite({group.name: group.specs[kind] for group in self.groups})
@@ -83,7 +85,8 @@ class PettingZooWrapper(EnvBase):
         self._begin({"seed": seed})
 
     def _begin(self, arguments: dict[str, Any]) -> tuple[Any, Any]:
-        self._start = {"generators": self._generators(), "arguments": arguments}
+        self._start: dict[str, Any] = {"generators": self._generators(), "arguments": arguments}
+        self._start["offered"] = self._offered() if "_alive" in vars(self) else None
         self._log.clear()
         self._latest: Record = {}
         result = self._env.reset(**arguments)
@@ -161,13 +164,20 @@ class PettingZooWrapper(EnvBase):
         own = vars(self._env.unwrapped).items()
         return {name: snapshot.freeze(value) for name, value in own if isinstance(value, _GENERATORS)}
 
-    def _restore(self, generators: Mapping[str, Any]) -> None:
+    def _offered(self) -> list[Any] | None:
         base = self._env.unwrapped
+        return lasting_state.offered(base) if lasting_state.offers_state(base) else None
+
+    def _restore(self, generators: Mapping[str, Any], offered: list[Any] | None) -> None:
+        base = self._env.unwrapped
+        if offered and lasting_state.offers_state(base):
+            base.load_state_dict(snapshot.thaw(offered))
         for name, frozen in generators.items():
             setattr(base, name, snapshot.thaw(frozen, getattr(base, name, None)))
 
     def _save_state(self) -> dict[str, Any]:
         saved: dict[str, Any] = {"now": self._generators(), "reached": snapshot.freeze_record(self._latest)}
+        saved |= {"offered now": self._offered(), "lasting": lasting_state.save(self._env.unwrapped)}
         arguments, opaque = snapshot.freeze_attributes(self._start["arguments"])
         if self._latest and not opaque and len(self._log) < _LONGEST_REPLAY:
             keys = self.action_keys if self._log else []
@@ -178,16 +188,22 @@ class PettingZooWrapper(EnvBase):
     def _load_state(self, state: Mapping[str, Any]) -> bool:
         """Replay the running episode; False when it does not arrive at the saved step."""
         if "actions" in state:
-            self._restore(state["generators"])
+            self._restore(state["generators"], state.get("offered"))
             arguments = {name: snapshot.thaw(frozen) for name, frozen in state["arguments"].items()}
             self._reset_rows(np.ones(1, bool), {}, **arguments)
             actions = snapshot.thaw_record(state["actions"])
             for taken in zip(*actions.values(), strict=True):
                 if self._alive:
                     self._step_rows(dict(zip(actions, taken, strict=True)))
-        self._restore(state["now"])
+        self._restore(state["now"], state.get("offered now"))
         reached = snapshot.thaw_record(state["reached"]).items()
-        return all(np.array_equal(self._latest.get(key, ()), array, equal_nan=True) for key, array in reached)
+        restored = all(np.array_equal(self._latest.get(key, ()), array, equal_nan=True) for key, array in reached)
+        if restored and "lasting" in state:
+            lasting_state.warn_of_loss(lasting_state.load(self._env.unwrapped, state["lasting"]))
+        return restored
+
+    def _simulators(self) -> list[Any]:
+        return [self._env.unwrapped]
 
     def close(self) -> None:
         self._env.close()

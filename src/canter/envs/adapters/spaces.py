@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -58,7 +58,7 @@ class SpaceCodec:
                 for name in path:
                     picked = list(map(operator.itemgetter(name), picked))
             except (KeyError, IndexError, TypeError):
-                picked = [_pick(value, path) for value in values]  # This says what is missing.
+                picked = [pick(value, path) for value in values]  # This says what is missing.
             record[leaf.key] = leaf.encode(picked)
         return record
 
@@ -72,12 +72,14 @@ class SpaceCodec:
 
     def encode_batch(self, batch: Any) -> Record:
         """New arrays from a vector env's container of batched arrays."""
-        return {leaf.key: leaf.encode(_pick(batch, path)) for path, leaf in self._leaves.items()}
+        return {leaf.key: leaf.encode(pick(batch, path)) for path, leaf in self._leaves.items()}
 
-    def check_casts(self, value: Any) -> None:
-        """Raise if `encode` would round `value` to whole numbers, or wrap it around."""
-        for path, leaf in self._leaves.items():
-            leaf.check_cast(np.asarray(_pick(value, path)))
+    def key_at(self, path: Path) -> Key:
+        return self._leaves[path].key
+
+    def undeclared(self, value: Any) -> list[Any]:
+        """The keys of `value` that its Dict spaces lack, and that `encode` therefore drops."""
+        return _undeclared(self._space, value)
 
     def decode(self, record: Record) -> Sequence[Any]:
         """One new value of the space for each row."""
@@ -85,12 +87,12 @@ class SpaceCodec:
             return leaf.decode(record[leaf.key])
         columns = {path: leaf.decode(record[leaf.key]) for path, leaf in self._leaves.items()}
         rows = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
-        return [_assemble(self._space, (), row.__getitem__) for row in rows]
+        return [assemble(self._space, (), row.__getitem__) for row in rows]
 
     def decode_batch(self, record: Record) -> Any:
         """A vector env's container of new batched arrays."""
         columns = {path: np.asarray(leaf.decode(record[leaf.key])) for path, leaf in self._leaves.items()}
-        return _assemble(self._space, (), columns.__getitem__)
+        return assemble(self._space, (), columns.__getitem__)
 
 
 def is_rgb(space: spaces.Space) -> bool:
@@ -103,6 +105,7 @@ class _Array:
     def __init__(self, key: Key, space: Any, spec: TensorSpec) -> None:
         self.key, self.spec = key, spec
         self._native_shape, self._native_dtype, self._shape = space.shape, space.dtype, tuple(spec.shape)
+        self._holds_floats = space.dtype.kind == "f"
         self._viewed_dtype = np.dtype(space.dtype.str) if space.shape else None
 
     def encode(self, values: Any) -> np.ndarray:
@@ -113,24 +116,19 @@ class _Array:
         native = self._checked(array).astype(self._native_dtype)
         return native if self._native_shape else [row.reshape(()) for row in native]
 
-    def check_cast(self, value: np.ndarray) -> None:
-        if self._native_dtype.kind == "f":
-            return
-        with np.errstate(invalid="ignore"):
-            changed = np.argwhere(value.astype(self._native_dtype) != value)
-        if len(changed):
-            raise EnvOutputError(
-                f"{self.key!r} holds {value[tuple(changed[0])]} at index {changed[0].tolist()}, "
-                f"which the dtype of its space, {self._native_dtype}, cannot hold."
-            )
-
     def _stack(self, values: Any) -> np.ndarray:
         try:
-            array = np.array(values, self._native_dtype)
+            # Whole numbers are not cast at once, which would round fractions and wrap large values around.
+            array = np.array(values, self._native_dtype) if self._holds_floats else np.array(values)
             if array.shape[1:] == self._native_shape:
-                return array
-        except (TypeError, ValueError, OverflowError):
-            pass
+                if array.dtype is self._native_dtype:
+                    return array
+                return arrays.exactly_as(array, self._native_dtype, self.key)
+        except EnvOutputError:
+            raise
+        except (TypeError, ValueError, OverflowError, RuntimeError):
+            if any(hasattr(value, "detach") for value in values):  # Tensors with gradients, or on a GPU.
+                return self._stack([arrays.to_host(value) for value in values])
         shapes = (np.asarray(value, object).shape for value in values)
         wrong = next((shape for shape in shapes if shape != self._native_shape), None)
         found = f"values that are no {self._native_dtype}" if wrong is None else f"the shape {list(wrong)}"
@@ -156,7 +154,7 @@ class _Indices(_Array):
 
     def __init__(self, key: Key, space: Any, spec: TensorSpec) -> None:
         super().__init__(key, space, spec)
-        self._start = space.start if np.any(space.start) else None
+        self._start = np.asarray(space.start, np.int64) if np.any(space.start) else None
         self._counts = int(space.n) if isinstance(space, spaces.Discrete) else space.nvec
 
     def encode(self, values: Any) -> np.ndarray:
@@ -226,7 +224,8 @@ def _leaf(key: Key, space: spaces.Space, categorical: bool) -> _Array:
             return _OneHots(key, space, MultiOneHot(space.nvec.ravel(), dtype=long))
     raise UsageError(
         f"{key!r} is a {type(space).__name__} space, which has no fixed shape. "
-        "Wrap the env so that it uses Box, Discrete, MultiDiscrete, MultiBinary, Dict or Tuple."
+        "Wrap the env so that it uses Box, Discrete, MultiDiscrete, MultiBinary, Dict or Tuple. Gymnasium's "
+        "FilterObservation leaves an entry out, and its FlattenObservation takes Text and OneOf."
     )
 
 
@@ -239,29 +238,35 @@ def _is_unbounded(box: spaces.Box) -> bool:
     return any((box.low == low).all() and (box.high == high).all() for low, high in spellings)
 
 
-def _members(space: spaces.Space) -> dict[Any, spaces.Space] | None:
+def members_of(space: spaces.Space) -> dict[Any, spaces.Space] | None:
     if isinstance(space, spaces.Dict):
         return dict(space.spaces)
     return dict(enumerate(space.spaces)) if isinstance(space, spaces.Tuple) else None
 
 
 def walk_space(space: spaces.Space, path: Path = ()) -> Iterator[tuple[Path, spaces.Space]]:
-    members = _members(space)
+    members = members_of(space)
     if members is None:
         yield path, space
     for name, member in (members or {}).items():
         yield from walk_space(member, (*path, name))
 
 
-def _assemble(space: spaces.Space, path: Path, value_at: Callable[[Path], Any]) -> Any:
-    members = _members(space)
+def assemble(space: spaces.Space, path: Path, value_at: Callable[[Path], Any]) -> Any:
+    members = members_of(space)
     if members is None:
         return value_at(path)
-    values = {name: _assemble(member, (*path, name), value_at) for name, member in members.items()}
+    values = {name: assemble(member, (*path, name), value_at) for name, member in members.items()}
     return values if isinstance(space, spaces.Dict) else tuple(values.values())
 
 
-def _pick(value: Any, path: Path) -> Any:
+def _undeclared(space: spaces.Space, value: Any) -> list[Any]:
+    members = members_of(space) or {}
+    own = [name for name in value if name not in members] if members and isinstance(value, Mapping) else []
+    return own + [key for name, member in members.items() for key in _undeclared(member, value[name])]
+
+
+def pick(value: Any, path: Path) -> Any:
     try:
         return functools.reduce(operator.getitem, path, value)
     except (KeyError, IndexError, TypeError) as error:

@@ -8,17 +8,26 @@ import gymnasium
 import numpy as np
 from gymnasium.envs.classic_control.cartpole import CartPoleVectorEnv
 from gymnasium.utils.env_checker import data_equivalence
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 from gymnasium.wrappers import vector as vector_wrappers
 
 from canter.core.errors import UsageError
 from canter.core.seeding import derive_seed
+from canter.envs.adapters.stacks import layers
 
 USE_SYNC = (
     'Use gymnasium.make_vec(..., vectorization_mode="sync"), or SerialEnv or ParallelEnv over single envs.'
 )
 
-_KNOWN_PACKAGES = ("gymnasium", "ale_py", "envpool", "canter")
+# Where a `reset` honours `reset_mask`, or is made to below. Gymnasium's envs in JAX do not.
+_KNOWN_MODULES = (
+    "gymnasium.vector.",
+    "gymnasium.wrappers.",
+    "gymnasium.envs.classic_control.",
+    "ale_py.",
+    "envpool.",
+    "canter.",
+)
 
 # These wrappers clear all their rows on a masked reset.
 _ROW_STATE = {
@@ -35,7 +44,7 @@ class VectorKind:
         *self._wrappers, self._base = layers(env)
         self.mode = _autoreset_mode(self._base)
         # Whether some `reset` in the stack may not know of `reset_mask`.
-        self.unproven = not all(_package(type(layer).reset) in _KNOWN_PACKAGES for layer in layers(env))
+        self.unproven = not all(type(layer).reset.__module__.startswith(_KNOWN_MODULES) for layer in layers(env))
         if env.num_envs > 1 and any(
             isinstance(wrapper, vector_wrappers.NormalizeObservation) for wrapper in self._wrappers
         ):
@@ -200,11 +209,6 @@ def kind_of(env: VectorEnv) -> VectorKind:
             return kind(env)
     packages = {_package(parent) for parent in type(base).__mro__}
     return _Ale(env) if "ale_py" in packages else _EnvPool(env) if "envpool" in packages else VectorKind(env)
-
-
-def layers(env: VectorEnv) -> list[Any]:
-    """The wrappers from the outside in, and then the env itself."""
-    return [env, *layers(env.env)] if isinstance(env, VectorWrapper) else [env]
 
 
 def _package(defined: Any) -> str:

@@ -36,6 +36,9 @@ class _View(EnvBase):
     def _hand_to(self, token: object) -> bool:
         return self._inner._hand_to(token)
 
+    def _simulators(self) -> list[Any]:
+        return self._inner._simulators()
+
     def _action_generator(self) -> np.random.Generator:
         return self._inner._action_generator()
 

@@ -8,6 +8,7 @@ from canter.core.options import options_of
 from canter.runs.config import RunConfig
 from canter.runs.folder import RunFolder
 from canter.sources.base import PYTHON_CALLABLE, Env, Source
+from canter.sources.reader import READER, Reader
 from canter.training.settings.base import RunSettings
 
 
@@ -74,7 +75,8 @@ class Agent:
         settings = with_reward(self.config, reward)
         arguments = options_of(RunSettings)["env_args"].read(env_args or {})
         settings = settings | {"env_args": (settings["env_args"] if own else {}) | arguments}
-        return self._opener(env or self.config.env, settings)
+        reader = Reader("evaluate", earlier=self.policy.interface.to_json())
+        return self._opener(env or self.config.env, settings | {READER: reader})
 
     def _evaluate(
         self, open_source: Callable[[], Any], episodes: int, seed: int, record: str | None, video: Any

@@ -3,6 +3,7 @@
 import contextlib
 import warnings
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from gymnasium import spaces
 from canter.core.arrays import to_host
 from canter.core.errors import EnvOutputError, UsageError
 from canter.core.record import Record, to_array, to_tensor
+from canter.envs.adapters.spaces import assemble, pick
 from canter.runs.agents.base import Agent
 from canter.runs.config import RunConfig
 from canter.runs.folder import RunFolder
@@ -23,6 +25,7 @@ from canter.sources.envs.recording import recording
 from canter.sources.envs.video import film, without_display
 from canter.training.networks.policy import Policy
 from canter.training.spaces.interface import Interface
+from canter.training.spaces.sequences import longest_sequence, sequences_in
 
 
 class EnvAgent(Agent):
@@ -36,6 +39,7 @@ class EnvAgent(Agent):
 
     def __init__(self, policy: Policy, folder: RunFolder, config: RunConfig) -> None:
         super().__init__(policy, folder, config)
+        self._roomy = policy.interface  # With room for the most entities so far.
         self.reset()
 
     def reset(self, rows: Any = None) -> None:
@@ -91,7 +95,7 @@ class EnvAgent(Agent):
             isinstance(observation, tuple)
             and len(observation) == 2
             and isinstance(observation[1], dict)
-            and not isinstance(space, spaces.Tuple)
+            and not isinstance(space, spaces.Tuple | spaces.Sequence)
         ):
             raise UsageError("env.reset() returns (observation, info): pass the observation alone.")
         readings = [
@@ -100,12 +104,14 @@ class EnvAgent(Agent):
         ]
         if isinstance(observation, list):
             readings.insert(1, (lambda: codec.encode(observation), True))
+        if interface.sequences:
+            readings = [(lambda: self._padded([observation]), False), (lambda: self._padded(self._rows_of(observation)), True)]
         for read, batched in readings:
             try:
                 step = read()
             except (EnvOutputError, TypeError, IndexError):
                 continue
-            if key := interface.features.misfit(step):
+            if key := self._roomy.features.misfit(step):
                 raise UsageError(f"The observation's {key!r} is not finite, or is outside {space}.")
             return step, batched
         found = (
@@ -113,15 +119,31 @@ class EnvAgent(Agent):
         )
         raise UsageError(f"The agent takes an observation of {space}, or a batch of them, but got {found}.")
 
+    def _padded(self, observations: list[Any]) -> Record:
+        space = self._roomy.observation_space
+        if (longest := max(longest_sequence(space, each) for each in observations)) > self._roomy.capacity:
+            self._roomy = replace(self._roomy, capacity=2 * longest)
+        return self._roomy.observation_codec.encode([self._roomy.padding(each) for each in observations])
+
+    def _rows_of(self, batch: Any) -> list[Any]:
+        """The observations in a list, or in a vector env's batch, which holds a tuple for each Sequence."""
+        if isinstance(batch, list):
+            return batch
+        space = self._roomy.observation_space
+        rows = range(len(pick(batch, next(iter(sequences_in(space))))))
+        return [assemble(space, (), lambda path, row=row: pick(batch, path)[row]) for row in rows]  # type: ignore[misc]
+
     def _checked_mask(self, mask: Any, rows: int) -> torch.Tensor:
-        actions, legal = self.policy.interface.actions, np.atleast_2d(np.asarray(mask, bool))
-        if not actions.discrete:
+        """`mask` is one for all rows or one for each, in any form that an env may give."""
+        actions, read = self.policy.interface.actions, self.policy.interface.read_mask
+        if not actions.counts:
             raise UsageError("mask= is for discrete actions, and this agent's are continuous.")
-        if legal.shape not in ((1, actions.size), (rows, actions.size)) or not legal.any(1).all():
-            raise UsageError(
-                f"mask= needs {actions.size} flags for each observation, at least one of them true."
-            )
-        return torch.tensor(legal).expand(rows, -1)
+        for each_row in (False, True):
+            with contextlib.suppress(EnvOutputError, TypeError, ValueError):
+                legal = np.stack([read(own) for own in (mask if each_row else [mask])])
+                if len(legal) in (1, rows) and legal.any(1).all():
+                    return torch.from_numpy(actions.legal(legal)).expand(rows, -1)
+        raise UsageError(f"mask= needs {read.size} flags for each observation, at least one of them true.")
 
     def _evaluate(
         self, open_source: Callable[[], Any], episodes: int, seed: int, record: str | None, video: Any

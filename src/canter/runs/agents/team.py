@@ -3,10 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-
 from canter.core.errors import UsageError
-from canter.envs.adapters.agent_groups import MASK
+from canter.envs.adapters.masks import MASK
 from canter.runs.agents.base import Agent
 from canter.runs.agents.env import EnvAgent, untrained_policy
 from canter.runs.config import RunConfig
@@ -44,15 +42,13 @@ class TeamAgent(Agent):
             if str(name) not in self._players:
                 raise UsageError(f"There is no agent {name!r}. The agents are {', '.join(self._players)}.")
             (player, slot), legal = self._players[str(name)], (mask or {}).get(name)
-            if (
-                legal is None
-                and player.policy.interface.mask_key
-                and isinstance(own, Mapping)
-                and MASK in own
-            ):
-                # A last observation may allow nothing.
-                legal = np.asarray(own[MASK], bool) | ~np.any(own[MASK])
+            interface = player.policy.interface
             try:
+                if legal is None and interface.mask_key and isinstance(own, Mapping) and MASK in own:
+                    legal = interface.read_mask({"action": own[MASK]})
+                    legal |= ~legal.any()  # A last observation may allow nothing.
+                elif legal is not None:
+                    legal = {"action": legal}
                 acted = player.act({"observation": own, AGENT: slot}, mask=legal, deterministic=deterministic)
             except UsageError as error:
                 raise UsageError(f"For {name!r}: {error}") from None

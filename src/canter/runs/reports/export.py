@@ -21,7 +21,7 @@ from canter.core import arrays
 from canter.core.atomic import atomic_write
 from canter.core.errors import UsageError, import_extra
 from canter.core.outputs import checked_output
-from canter.core.record import Key
+from canter.core.record import Key, key_parts
 from canter.runs.agents.base import Agent
 from canter.runs.loading import load
 from canter.training.networks.policy import Policy
@@ -31,14 +31,14 @@ _NOISY_LOGGERS = ("torch.onnx", "torch.export", "torch._export", "torch.fx", "on
 
 
 class Port(NamedTuple):
-    """An input or an output. Its first dimension, the batch, is left out of `shape`."""
+    """An input or an output. Its first dimension, the batch, is left out of `shape`, and -1 is any size."""
 
     name: str
     dtype: str
     shape: tuple[int, ...]
 
     def __str__(self) -> str:
-        return f"{self.name}: {self.dtype} [{', '.join(['batch', *map(str, self.shape)])}]"
+        return f"{self.name}: {self.dtype} [{', '.join(['batch', *(str(size) if size >= 0 else 'entities' for size in self.shape)])}]"
 
 
 def export(
@@ -63,10 +63,13 @@ def export(
         raise run._cannot("be exported")
     inputs, outputs = _ports(run.policy)
     module = _with_names(run.policy, inputs, outputs)
-    example = tuple(torch.zeros(_EXAMPLE_ROWS, *port.shape, dtype=_dtype(port)) for port in inputs)
+    example = tuple(
+        torch.zeros([_EXAMPLE_ROWS if size < 0 else size for size in (-1, *port.shape)], dtype=_dtype(port))
+        for port in inputs
+    )
     try:
         with _quiet():
-            _write(module, example, path, inputs, outputs, as_onnx)
+            _write(module, example, _free_sizes(run.policy), path, inputs, outputs)
     except (RuntimeError, torch.onnx.OnnxExporterError) as error:
         if run.config.settings.network is None:
             raise
@@ -78,11 +81,12 @@ def export(
 
 
 def _write(
-    module: nn.Module, example: Any, path: Path, inputs: list[Port], outputs: list[Port], as_onnx: bool
+    module: nn.Module, example: Any, free: list[dict[int, str]], path: Path, inputs: list[Port], outputs: list[Port]
 ) -> None:
-    batch = torch.export.Dim("batch")
-    program = torch.export.export(module, example, dynamic_shapes=[{0: batch} for _ in example], strict=False)
-    if not as_onnx:
+    dims = {name: torch.export.Dim(name) for sizes in free for name in sizes.values()}
+    dynamic = [{place: dims[name] for place, name in sizes.items()} for sizes in free]
+    program = torch.export.export(module, example, dynamic_shapes=dynamic, strict=False)
+    if path.suffix.lower() != ".onnx":
         with atomic_write(path) as file:
             torch.export.save(program, file)
         return
@@ -90,24 +94,41 @@ def _write(
         program,
         input_names=[port.name for port in inputs],
         output_names=[port.name for port in outputs],
-        dynamic_shapes=[{0: "batch"} for _ in example],
+        dynamic_shapes=free,
         verbose=False,
     )
     with atomic_write(path) as file:
         file.write(converted.model_proto.SerializeToString())
 
 
+def _free_sizes(policy: Policy) -> list[dict[int, str]]:
+    """For each input, the names of the dimensions that may have any size: the batch, and a Sequence's entities."""
+    return [
+        {0: "batch"}
+        | {
+            1: f"entities_{index}"
+            for index, prefix in enumerate(policy.interface.sequences)
+            if key in policy.interface.observation_codec.keys and key_parts(key)[: len(prefix)] == prefix
+        }
+        for key in policy.input_keys
+    ]
+
+
 def _ports(policy: Policy) -> tuple[list[Port], list[Port]]:
     """Observations and actions have the dtypes and shapes of the env's own spaces."""
     interface = policy.interface
-    given = [(space.dtype, space.shape) for space in _leaves(interface.observation_space)]
+    given = [(space.dtype, space.shape) for space in _leaves(interface.padding.space)]
     taken = [(space.dtype, space.shape) for space in _leaves(interface.action_space)]
     if interface.one_hot_action:
         taken = [(np.int64, (interface.actions.size,))]
-    if len(policy.input_keys) - bool(policy.actor.memory) > len(given):
-        given.append((bool, (interface.actions.size,)))
+    if interface.mask_beside:
+        given.append((bool, (interface.read_mask.size,)))
     for side in (given, taken) if policy.actor.memory else ():
         side.append((np.float32, (1, policy.actor.width)))
+    given = [
+        (dtype, (-1, *shape[1:]) if 1 in free else shape)
+        for (dtype, shape), free in zip(given, _free_sizes(policy), strict=True)
+    ]
     names = _identifiers([*policy.input_keys, *policy.output_keys])
     ports = [
         Port(name, np.dtype(dtype).name, tuple(shape))

@@ -1,36 +1,46 @@
 """Takes whatever a user's env maker returns as a canter env with an `Interface`."""
 
+import functools
 from collections import OrderedDict
+from dataclasses import replace
 from typing import Any
 
 import gymnasium
 import numpy as np
 from gymnasium import spaces
+from gymnasium.vector import SyncVectorEnv, VectorEnv
 
 from canter.core import arrays
 from canter.core.errors import UsageError
 from canter.core.specs import Bounded, Categorical, Composite, MultiCategorical, OneHot
 from canter.envs import EnvBase, GymWrapper
-from canter.envs.adapters.spaces import SpaceCodec, is_rgb
+from canter.envs.adapters.masks import MASK
+from canter.envs.adapters.spaces import SpaceCodec
+from canter.sources.envs.habits import refuse_old_gym
+from canter.sources.envs.masking import (
+    WithMask,
+    WithMasks,
+    has_mask_inside,
+    is_plain_mask,
+    mask_place,
+    require_fitting_mask,
+)
+from canter.sources.reader import Reader
 from canter.sources.user_code import is_game, is_team_env, wrong_family
 from canter.training.spaces.interface import Interface
 
-_MASK = "action_mask"
 _BOOKKEEPING = ("step_count", "episode_reward", "is_init")
 
 
-def adopt(made: Any, use_mask: bool, exact_rewards: bool = False) -> tuple[EnvBase, Interface]:
-    """The env and its interface. With `use_mask`, a mask of legal actions is used where the env has one."""
-    wrap = _ExactRewards if exact_rewards and isinstance(made, gymnasium.Env) else GymWrapper
-    if isinstance(made, gymnasium.Env):
-        observation_space, action_space = _spaces_of(made, "")
-        if use_mask and _has_mask_beside(made):
-            env = wrap(_MaskInObservation(made), categorical_action_encoding=True)
-            return env, Interface(observation_space, action_space, _MASK)
-    elif isinstance(made, gymnasium.vector.VectorEnv):
-        observation_space, action_space = _spaces_of(made, "single_" * hasattr(made, "single_action_space"))
-    elif isinstance(made, EnvBase):
-        return made, _interface_of_specs(made, use_mask)
+def interface_of(made: Any, use_mask: bool, reader: Reader) -> Interface:
+    """The env's spaces and, with `use_mask`, its mask if it has one. Finding that may reset and step the env."""
+    refuse_old_gym(made)
+    if isinstance(made, EnvBase):
+        interface = _interface_of_specs(made)
+        if use_mask and (own_mask := made._mask_keys.get(made.action_keys[0])):
+            return replace(interface, mask_key=own_mask)
+    elif isinstance(made, gymnasium.Env | VectorEnv):
+        interface = Interface(*_spaces_of(made))
     elif is_team_env(made):
         raise wrong_family("This is a PettingZoo env of several agents", "mappo")
     elif is_game(made):
@@ -39,69 +49,61 @@ def adopt(made: Any, use_mask: bool, exact_rewards: bool = False) -> tuple[EnvBa
         raise UsageError(
             f"The env maker must return a Gymnasium env or a canter env, not {type(made).__name__}."
         )
-    masked = use_mask and has_mask_inside(observation_space, action_space)
-    env = wrap(made, categorical_action_encoding=True)
-    return env, Interface(observation_space, action_space, _MASK if masked else None)
+    observed, acted = interface.observation_space, interface.action_space
+    interface.observation_codec, interface.action_codec  # noqa: B018  They refuse spaces that do not fit.
+    if not use_mask:
+        return interface
+    if has_mask_inside(observed, acted):
+        if reader.overlooks_mask(is_plain_mask(observed, acted)):
+            return interface
+        require_fitting_mask(observed, acted)
+    else:
+        if isinstance(made, EnvBase) or not (place := mask_place(made, acted)):
+            return interface
+        is_plain = isinstance(made, gymnasium.Env) and isinstance(acted, spaces.Discrete)
+        if reader.overlooks_mask(is_plain and place != "elsewhere"):
+            return interface
+    return replace(interface, mask_key=MASK)
 
 
-def _spaces_of(env: Any, prefix: str) -> list[spaces.Space]:
-    names = [f"{prefix}observation_space", f"{prefix}action_space"]
+def adopt(made: Any, interface: Interface, exact_rewards: bool = False) -> EnvBase:
+    """`made` as a canter env that gives the keys of `interface`."""
+    if isinstance(made, EnvBase):
+        return made
+    if not isinstance(made, gymnasium.Env | VectorEnv):
+        raise UsageError(f"The env maker returned a Gymnasium env at first, and now a {type(made).__name__}.")
+    if (acted := _spaces_of(made)[1]) != interface.action_space:
+        raise UsageError(f"The env maker's envs must all act alike, but take {interface.action_space} and {acted}.")
+    if isinstance(made, gymnasium.Env):
+        wrap = _ExactRewards if exact_rewards else GymWrapper
+        return wrap(_fitted(made, interface), categorical_action_encoding=True)
+    if type(made) is SyncVectorEnv and (interface.sequences or interface.mask_beside):
+        made = SyncVectorEnv([functools.partial(_fitted, single, interface) for single in made.envs])
+    elif interface.mask_beside:
+        made = WithMasks(made)
+    return GymWrapper(made, categorical_action_encoding=True)
+
+
+def _fitted(env: gymnasium.Env, interface: Interface) -> gymnasium.Env:
+    if interface.sequences:
+        env = gymnasium.wrappers.TransformObservation(env, interface.padding, interface.padding.space)
+    return WithMask(env) if interface.mask_beside else env
+
+
+def _spaces_of(env: Any) -> tuple[spaces.Space, spaces.Space]:
+    prefix = "single_" * (isinstance(env, VectorEnv) and hasattr(env, "single_action_space"))
+    names = f"{prefix}observation_space", f"{prefix}action_space"
     for name in names:
         if not isinstance(getattr(env, name, None), spaces.Space):
             raise UsageError(f"{type(env).__name__} needs an {name} from gymnasium.spaces.")
-    return [getattr(env, name) for name in names]
-
-
-def has_mask_inside(observation_space: spaces.Space, action_space: spaces.Space) -> bool:
-    if not (isinstance(observation_space, spaces.Dict) and isinstance(action_space, spaces.Discrete)):
-        return False
-    return _MASK in observation_space.spaces and observation_space[_MASK].shape == (action_space.n,)
-
-
-def _has_mask_beside(env: gymnasium.Env) -> bool:
-    if not isinstance(env.action_space, spaces.Discrete) or has_mask_inside(
-        env.observation_space, env.action_space
-    ):
-        return False
-    if env.has_wrapper_attr("action_masks"):
-        return True
-    result = env.reset()
-    return isinstance(result, tuple) and isinstance(result[-1], dict) and _MASK in result[-1]
+    return getattr(env, names[0]), getattr(env, names[1])
 
 
 class _ExactRewards(GymWrapper):
     _reward_dtype = np.float64
 
 
-class _MaskInObservation(gymnasium.Wrapper):
-    """Moves the mask of `env.action_masks()` or of `info["action_mask"]` beside the observation's own keys."""
-
-    def __init__(self, env: Any) -> None:
-        super().__init__(env)
-        own = env.observation_space
-        self._name = None if isinstance(own, spaces.Dict) else "pixels" if is_rgb(own) else "observation"
-        self._mask_method = (
-            env.get_wrapper_attr("action_masks") if env.has_wrapper_attr("action_masks") else None
-        )
-        self._all_legal = np.ones(env.action_space.n, np.int8)
-        self.observation_space = spaces.Dict(self._joined(own, spaces.MultiBinary(int(env.action_space.n))))
-
-    def reset(self, **options: Any) -> tuple[Any, dict[str, Any]]:
-        observation, info = self.env.reset(**options)
-        return self._joined(observation, self._mask(info)), info
-
-    def step(self, action: Any) -> Any:
-        observation, *rest, info = self.env.step(action)
-        return self._joined(observation, self._mask(info)), *rest, info
-
-    def _mask(self, info: dict[str, Any]) -> Any:
-        return self._mask_method() if self._mask_method else info.get(_MASK, self._all_legal)
-
-    def _joined(self, observation: Any, mask: Any) -> dict[str, Any]:
-        return {**(observation if self._name is None else {self._name: observation}), _MASK: mask}
-
-
-def _interface_of_specs(env: EnvBase, use_mask: bool) -> Interface:
+def _interface_of_specs(env: EnvBase) -> Interface:
     if env.reward_keys != ["reward"] or env.reward_spec.shape != (*env.batch_size, 1):
         raise UsageError(
             f"canter train needs one number under 'reward', but the env has {env.full_reward_spec}."
@@ -123,11 +125,7 @@ def _interface_of_specs(env: EnvBase, use_mask: bool) -> Interface:
         isinstance(spec, OneHot) or "OneHot" in type(spec).__name__ for spec in actions.leaves().values()
     ):
         raise UsageError("canter train takes several choices as indices: give them Categorical specs.")
-    observation_space, action_space = _space(observations, "observation"), _space(actions, "action")
-    mask_key = env._mask_keys.get(env.action_keys[0]) or (
-        has_mask_inside(observation_space, action_space) and _MASK
-    )
-    return Interface(observation_space, action_space, (mask_key or None) if use_mask else None, one_hot)
+    return Interface(_space(observations, "observation"), _space(actions, "action"), one_hot_action=one_hot)
 
 
 def _space(spec: Any, name: str | None = None) -> spaces.Space:

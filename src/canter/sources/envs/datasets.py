@@ -15,16 +15,17 @@ from canter.core.errors import EnvOutputError, UsageError, import_extra, suggest
 from canter.core.options import options_of
 from canter.data.storages.memory import memory_limit
 from canter.envs import EnvBase
+from canter.envs.adapters.masks import MASK, option_counts
 from canter.sources.base import Env
-from canter.sources.envs.adoption import has_mask_inside
+from canter.sources.envs.masking import has_mask_inside, is_plain_mask, require_fitting_mask
 from canter.sources.envs.source import EnvSource, env_source
+from canter.sources.reader import Reader, reader_in
 from canter.sources.user_code import users_code
 from canter.training.buffer import bytes_per_row
 from canter.training.experience.dataset import Dataset, Episode
 from canter.training.settings.base import RunSettings
 from canter.training.spaces.interface import Interface
 
-MASK = "action_mask"
 ORIGIN_FORMAT = 1  # Of the metadata entry "canter", which names an env as a command does.
 _MOST_IDS_SHOWN = 8
 
@@ -34,24 +35,24 @@ class DatasetSource(EnvSource):
 
     offline = True
 
-    def __init__(self, dataset_id: str, env_args: Mapping[str, Any], use_mask: bool) -> None:
+    def __init__(self, dataset_id: str, env_args: Mapping[str, Any], use_mask: bool, reader: Reader) -> None:
         self.name = f"minari:{dataset_id}"
         self._dataset = dataset = _open(dataset_id)
-        observed, acted = dataset.observation_space, dataset.action_space
         with users_code(f"Reading {self.name}"):
-            beside = isinstance(acted, spaces.Discrete) and MASK in (dataset[0].infos or {})
-        masked = use_mask and (beside or has_mask_inside(observed, acted))
-        self.interface = Interface(observed, acted, MASK if masked else None)
+            self.interface = _interface_of(dataset, use_mask, reader)
         self.interface.features, self.interface.actions  # noqa: B018  They refuse spaces that do not fit.
         self._env: EnvSource | None = None
         self._env_name = self.name
         try:
-            self._env = self._named_env(env_args, masked)
-            self.interface, self.has_time_limit = self._env.interface, self._env.has_time_limit
+            self._env = self._named_env(env_args)
+            self.interface, self.time_limit = self._env.interface, self._env.time_limit
+            self.normalizes_itself = self._env.normalizes_itself
         except UsageError as error:
             if env_args:
                 raise UsageError(f"--env-args are for the env of {self.name}. {error}") from error
             self._obstacle = str(error)
+        if self._env:
+            reader.read(self.interface)  # It refuses to resume with spaces that have changed.
 
     @property
     def preset_name(self) -> str:
@@ -87,7 +88,15 @@ class DatasetSource(EnvSource):
     def make_batch(self, rows: int, workers: int = 0) -> EnvBase:
         return self.real_env().make_batch(rows, workers)
 
-    def _named_env(self, env_args: Mapping[str, Any], masked: bool) -> EnvSource:
+    def fit_to_network(self, network: Any) -> None:
+        super().fit_to_network(network)
+        if self._env:
+            self._env.interface = self.interface
+
+    def _named_env(self, env_args: Mapping[str, Any]) -> EnvSource:
+        masked, shape = self.interface.mask_key is not None, self.interface.observation_space.shape or ()
+        # The env is read as the dataset was, which holds an Atari game's raw screens or stacks of grey frames.
+        reader = Reader("evaluate", False, self.interface.to_json() | {"atari": shape[-1:] not in ((3,), (160,))})
         metadata = self._dataset.storage.metadata
         origin, described = metadata.get("canter", {}), metadata.get("eval_env_spec")
         spec = self._dataset.env_spec
@@ -97,11 +106,11 @@ class DatasetSource(EnvSource):
         if origin.get("format") == ORIGIN_FORMAT and not described:
             self._env_name = origin["env"].removeprefix("gym:")
             recorded = options_of(RunSettings)["env_args"].read(origin["env_args"])
-            env = env_source(origin["env"], recorded | dict(env_args), masked).real_env()
+            env = env_source(origin["env"], recorded | dict(env_args), masked, reader).real_env()
         elif spec is not None:
             self._env_name = spec.id
             quiet = dataclasses.replace(spec, kwargs=_without_window(spec.kwargs), disable_env_checker=True)
-            env = EnvSource(spec.id, functools.partial(gymnasium.make, quiet), env_args, masked)
+            env = EnvSource(spec.id, functools.partial(gymnasium.make, quiet), env_args, masked, reader)
         else:
             raise UsageError("The dataset names no env.")
         if _outline(self.interface) != _outline(env.interface):
@@ -121,7 +130,7 @@ class DatasetSource(EnvSource):
 
 def open_source(env: Env, settings: Mapping[str, Any]) -> EnvSource:
     """The envs or the dataset that `env` names."""
-    options = settings.get("env_args", {}), settings.get("action_mask", True)
+    options = settings.get("env_args", {}), settings.get("action_mask", True), reader_in(settings)
     is_dataset = isinstance(env, str) and env.partition(":")[0] == "minari"
     return DatasetSource(str(env).partition(":")[2], *options) if is_dataset else env_source(env, *options)
 
@@ -171,6 +180,24 @@ def _open(dataset_id: str) -> Any:
     return dataset
 
 
+def _interface_of(dataset: Any, use_mask: bool, reader: Reader) -> Interface:
+    observed, acted, first = dataset.observation_space, dataset.action_space, dataset[0]
+    if inside := has_mask_inside(observed, acted):
+        masked = use_mask and not reader.overlooks_mask(is_plain_mask(observed, acted))
+    else:
+        beside = bool(option_counts(acted)) and MASK in (first.infos or {})
+        masked = use_mask and beside and not reader.overlooks_mask(isinstance(acted, spaces.Discrete))
+    if masked and inside:
+        require_fitting_mask(observed, acted)
+    interface = Interface(observed, acted, MASK if masked else None)
+    # A dataset holds a Dict's entries in another order than its env, and the run goes by the env's.
+    interface = dataclasses.replace(reader, purpose="evaluate", takes_parts=False).read(interface)
+    if reader.earlier is not None or not interface.has_images:
+        return interface
+    seen = interface.observation_codec.encode_batch(first.observations)
+    return interface.scaled_by({key: float(np.abs(array, dtype=np.float64).max()) for key, array in seen.items()})
+
+
 def _outline(interface: Interface) -> Any:
     """What a dataset shares with its env, though it may hold a Dict's entries in another order."""
     shapes = {key: spec.shape for key, spec in interface.observation_codec.spec.leaves().items()}
@@ -184,10 +211,10 @@ def _without_window(arguments: Mapping[str, Any]) -> dict[str, Any]:
 def _episode(episode: Any, interface: Interface) -> Episode:
     steps = len(episode.rewards)
     seen = interface.observation_codec.encode_batch(episode.observations)
-    if interface.mask_key and interface.mask_key not in seen:
+    if interface.mask_beside:
         if MASK not in (episode.infos or {}):
             raise EnvOutputError(f"its infos lack the {MASK!r} that other episodes have.")
-        seen[interface.mask_key] = np.asarray(episode.infos[MASK])
+        seen[MASK] = np.stack([interface.read_mask(mask) for mask in episode.infos[MASK]])
     taken = interface.action_codec.encode_batch(episode.actions)
     outcome = {name: np.ravel(getattr(episode, name)) for name in ("rewards", "terminations", "truncations")}
     for record, rows in ((seen, steps + 1), (taken, steps), (outcome, steps)):

@@ -16,10 +16,12 @@ from canter.core.errors import UsageError
 from canter.core.options import spelled_argument
 from canter.core.record import Record
 from canter.envs import EnvBase
+from canter.envs.adapters.masks import MASK
 from canter.envs.transforms.base import EpisodeTransform
 from canter.sources.base import PYTHON_CALLABLE
-from canter.sources.envs.datasets import MASK, ORIGIN_FORMAT, dataset_folder, import_minari
+from canter.sources.envs.datasets import ORIGIN_FORMAT, dataset_folder, import_minari
 from canter.sources.envs.source import EnvSource
+from canter.sources.instances import same_directory
 
 
 class Recorder(EpisodeTransform):
@@ -29,8 +31,7 @@ class Recorder(EpisodeTransform):
         super().__init__()
         self._interface, self._storage = source.interface, storage
         self._observed = list(self._interface.observation_codec.keys)
-        mask_key = self._interface.mask_key
-        self._mask_beside = None if mask_key in self._observed else mask_key
+        self._mask_beside = self._interface.mask_beside
         self._observed += [self._mask_beside] if self._mask_beside else []
         self._episodes: dict[int, deque[list[Record]]] = {}  # Each row's, as a start and then steps.
 
@@ -89,6 +90,8 @@ def new_dataset_folder(dataset_id: str) -> Path:
 @contextlib.contextmanager
 def recording(dataset_id: str, source: EnvSource, algorithm: str) -> Iterator[Recorder]:
     """A recorder whose dataset appears, whole, when the block ends without an error."""
+    if source.interface.sequences:
+        raise UsageError("A Minari dataset cannot hold a Sequence space. Leave out --record.")
     minari, folder = import_minari(), new_dataset_folder(dataset_id)
     partial = minari.storage.get_dataset_path(f".canter-{uuid.uuid4().hex[:8]}")  # Minari lists no such name.
     spec = _storable_spec(source)
@@ -122,7 +125,7 @@ def recording(dataset_id: str, source: EnvSource, algorithm: str) -> Iterator[Re
 
 def _storable_spec(source: EnvSource) -> Any:
     """The env's spec, if Gymnasium could make the env again from its JSON."""
-    with contextlib.closing(source.make_raw()) as env:
+    with same_directory(), contextlib.closing(source.make_raw()) as env:
         spec: Any = env.spec if isinstance(env, gymnasium.Env) else None
     try:
         spec.to_json()

@@ -1,48 +1,93 @@
 """From the ENV of a command to the envs that a run trains on and is evaluated in."""
 
+import contextlib
 import copy
 import functools
 import inspect
 import math
+import sys
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import gymnasium
 
 from canter.core.errors import UsageError
+from canter.core.process_streams import private_streams
 from canter.envs import EnvBase, ParallelEnv, SerialEnv, make_atari, make_dm_control
-from canter.envs.adapters.gym_env import make_gymnasium
+from canter.envs.adapters.gym_env import is_atari_id, make_gymnasium
 from canter.envs.native import TWINS
 from canter.sources.base import PYTHON_CALLABLE, Needs, Source, summary
-from canter.sources.envs.adoption import adopt
+from canter.sources.envs import habits, ids
+from canter.sources.envs.adoption import adopt, interface_of
 from canter.sources.envs.evaluation import episode_returns
+from canter.sources.instances import Maker, require_room_to_evaluate, same_directory
 from canter.sources.machine import needs_of_envs
+from canter.sources.reader import Reader
+from canter.sources.trial import Trial
 from canter.sources.user_code import import_callable, is_import_path, users_code, wrong_family
 from canter.training.experience.envs import Envs
+from canter.training.networks.layers import takes_entries
+from canter.training.spaces.description import describe
 from canter.training.spaces.interface import Interface
 
 _ENVS_PER_EMULATOR = 30
+_LONGEST_GAME = 2**31
+_ENTITIES_IN_A_TRIAL = 1024
+_LEAST_CAPACITY, _SPARE_CAPACITY = 32, 4  # Room for entities, and as a multiple of the most that were seen.
+_JOINT = Reader(takes_parts=False)
 
 
 class EnvSource(Source):
     """Makes batches of one kind of env from `maker(**env_args)`.
 
     A maker that has a `num_envs` parameter is asked for a whole batch. Any other is called for each env.
+
+    Attributes:
+        time_limit: the most steps that the env says an episode has, or 0.
+        normalizes_itself: whether each new env must gather statistics before its observations mean anything.
     """
 
     offline = False  # Whether its experience is a dataset.
+    normalizes_itself = False
+    _exact_rewards = False
+    _is_familiar = False  # Then it needs no trial.
 
     def __init__(
-        self, name: str, maker: Callable[..., Any], env_args: Mapping[str, Any], use_mask: bool
+        self,
+        name: str,
+        maker: Callable[..., Any],
+        env_args: Mapping[str, Any],
+        use_mask: bool,
+        reader: Reader = _JOINT,
     ) -> None:
-        self.name, self.env_args, self._maker = name, dict(env_args), maker
-        self._make = functools.partial(_make_one, name, maker, dict(env_args), use_mask)
+        self.name, self.env_args, self._maker = name, dict(env_args), Maker(maker, env_args)
+        self._making = f"Making {name}" + " with these --env-args" * bool(env_args)
         self._sizes_itself = _takes(maker, "num_envs") and "num_envs" not in env_args
         self._one: dict[str, Any] = {"num_envs": 1} if self._sizes_itself else {}
-        env, self.interface = self._make(**self._one)
-        self.rows_per_env = env._batch_rows
-        self.has_time_limit = bool(getattr(getattr(env, "spec", None), "max_episode_steps", None))
-        env.close()
+        with private_streams(0), same_directory(), contextlib.ExitStack() as stack:
+            with users_code(self._making):
+                made = self._maker(**self._one)
+                stack.callback(lambda: getattr(made, "close", bool)())
+                self.interface = reader.read(interface_of(made, use_mask, reader))
+                self.time_limit, self.normalizes_itself = habits.time_limit(made), habits.normalizes_itself(made)
+                roomy = replace(self.interface, capacity=max(self.interface.capacity, _ENTITIES_IN_A_TRIAL))
+                made = adopt(made, roomy)
+            self.rows_per_env = made._batch_rows
+            self._try_out(made, roomy, reader)
+
+    def _try_out(self, env: EnvBase, roomy: Interface, reader: Reader) -> None:
+        """Take the env's first steps, to find its faults, its scales and how many entities it shows."""
+        starts, interface = reader.purpose == "start", self.interface
+        if self._is_familiar or not (starts or (reader.purpose == "evaluate" and interface.sequences)):
+            return
+        (trial := Trial(env, {(): roomy})).before_training(self.name, warns=starts)
+        if reader.earlier is None:
+            interface = interface.scaled_by(trial.largest)
+        if interface.sequences and not (starts and reader.max_entities):
+            capacity = max(interface.capacity, _LEAST_CAPACITY, _SPARE_CAPACITY * trial.longest)
+            interface = replace(interface, capacity=capacity)
+        self.interface = interface
 
     @property
     def preset_name(self) -> str:
@@ -53,6 +98,18 @@ class EnvSource(Source):
 
     def wants_gpu(self, settings: Any) -> bool:
         return self.interface.has_images or bool(settings.network)
+
+    def fitted(self, settings: Any) -> Any:
+        if settings.max_entities and not self.interface.sequences:
+            raise UsageError(f"--max-entities is for a Sequence space, and {self.name} observes none.")
+        return settings
+
+    def fit_to_network(self, network: Any) -> None:
+        if takes_entries(network, self.interface):
+            self.interface = replace(self.interface, by_key=True)
+
+    def reading(self) -> str:
+        return f"The agent {describe(self.interface)}."
 
     def needs(self, settings: Any) -> Needs:
         interface = self.interface
@@ -70,12 +127,12 @@ class EnvSource(Source):
     def with_exact_rewards(self) -> "EnvSource":
         """The same envs, but a Gymnasium env's rewards are not rounded to float32."""
         exact = copy.copy(self)
-        exact._make = functools.partial(self._make, exact_rewards=True)
+        exact._exact_rewards = True
         return exact
 
     def make_raw(self, **env_args: Any) -> Any:
         """One env just as the maker gives it."""
-        return self._maker(**self.env_args | env_args, **self._one)
+        return self._maker(**env_args, **self._one)
 
     def _objects(self, settings: Any) -> int:
         """How many Python envs the training envs weigh as much as, at the very least."""
@@ -85,15 +142,24 @@ class EnvSource(Source):
         return Envs(self.make_training_batch(settings), self.interface, settings)
 
     def make_training_batch(self, settings: Any) -> EnvBase:
-        return self.make_batch(settings.num_envs, settings.workers)
+        try:
+            batch = self.make_batch(settings.num_envs, settings.workers)
+        except UsageError as error:
+            if settings.num_envs <= self.rows_per_env:
+                raise
+            raise UsageError(
+                f"{error} If only one env can be open in a process, use --num-envs {self.rows_per_env}."
+            ) from error
+        require_room_to_evaluate(self.make_batch, batch, settings)
+        return batch
 
     def make_batch(self, rows: int, workers: int = 0) -> EnvBase:
         """At least `rows` of the real env."""
-        make, count = self._make, math.ceil(rows / self.rows_per_env)
+        make_env = functools.partial(_make_one, self._making, self._maker, self.interface, self._exact_rewards)
+        count = math.ceil(rows / self.rows_per_env)
         if self._sizes_itself:
             count = max(workers, 1)
-            make = functools.partial(make, num_envs=math.ceil(rows / count))
-        make_env = functools.partial(_first, make)
+            make_env = functools.partial(make_env, num_envs=math.ceil(rows / count))
         if workers:
             return ParallelEnv(count, make_env, num_processes=min(workers, count))
         return make_env() if self._sizes_itself else SerialEnv(count, make_env)
@@ -101,6 +167,8 @@ class EnvSource(Source):
 
 class _TwinSource(EnvSource):
     """Trains on canter's own batched twin of the env, unless workers are asked for."""
+
+    _is_familiar = True
 
     def note(self, settings: Any) -> str | None:
         if settings.workers:
@@ -119,11 +187,17 @@ class _TwinSource(EnvSource):
 class _AtariSource(EnvSource):
     """ALE's own vector env, which preprocesses frames and runs its own threads."""
 
-    def __init__(self, name: str, env_args: Mapping[str, Any]) -> None:
-        self.name, self.env_args, self.has_time_limit = name, dict(env_args), True
+    def __init__(self, name: str, env_args: Mapping[str, Any], reader: Reader) -> None:
+        self.name, self.env_args, self.time_limit = name, dict(env_args), _LONGEST_GAME
+        is_atari_id(name.rpartition(":")[2])  # This registers the games.
         self._make_atari: Callable[..., Any] = functools.partial(make_atari, self.preset_name, **env_args)
         with users_code(f"Making {name}"), self.make_batch(1) as env:
-            self.interface = Interface(env.single_observation_space, env.single_action_space, atari=True)
+            spaces = env.single_observation_space, env.single_action_space
+            self.interface = reader.read(Interface(*spaces, atari=True))
+
+    @property
+    def preset_name(self) -> str:
+        return ids.newest(self.name)
 
     def _objects(self, settings: Any) -> int:
         return settings.num_envs * _ENVS_PER_EMULATOR
@@ -143,14 +217,14 @@ class _AtariSource(EnvSource):
 
 
 def env_source(
-    env: str | Callable[..., Any], env_args: Mapping[str, Any], use_mask: bool = True
+    env: str | Callable[..., Any], env_args: Mapping[str, Any], use_mask: bool = True, reader: Reader = _JOINT
 ) -> EnvSource:
     if not isinstance(env, str):
         if not callable(env):
             raise UsageError(
-                f"Give an env's name or a function that makes one, such as lambda: env, not {env!r}."
+                f"Give an env's name or a function that makes one, such as lambda: MyEnv(), not {env!r}."
             )
-        return EnvSource(PYTHON_CALLABLE, env, env_args, use_mask)
+        return EnvSource(PYTHON_CALLABLE, env, env_args, use_mask, reader)
     if env == PYTHON_CALLABLE:
         raise UsageError("This run was given its env as a Python callable. Pass that again, as env=.")
     prefix, _, rest = env.partition(":")
@@ -164,30 +238,33 @@ def env_source(
             raise UsageError(
                 f"Name a dm_control env as dm_control:DOMAIN/TASK, such as dm_control:cheetah/run: got {env}."
             )
-        return EnvSource(env, functools.partial(make_dm_control, domain, task), env_args, use_mask)
-    if prefix != "gym" and is_import_path(env) and env not in gymnasium.registry:
-        return EnvSource(env, import_callable(env), env_args, use_mask)
+        return EnvSource(env, functools.partial(make_dm_control, domain, task), env_args, use_mask, reader)
     env_id = env.removeprefix("gym:")
-    if env_id.startswith("ALE/") and env_args.get("obs_type") != "ram":
-        return _AtariSource(env, env_args)
+    if prefix not in ("gym", "ale_py") and is_import_path(env) and env not in gymnasium.registry:
+        try:
+            maker = import_callable(env)
+        except UsageError:
+            if prefix not in sys.modules or ids.newest(env) not in gymnasium.registry:  # Or an id without a version.
+                raise
+        else:
+            return EnvSource(env, maker, env_args, use_mask, reader)
+    ids.import_registering_module(env_id)
+    if _is_preprocessed(env_id, env_args, reader):
+        return _AtariSource(env, env_args, reader)
     kind = _TwinSource if env in TWINS and not env_args else EnvSource
-    return kind(env, functools.partial(make_gymnasium, env_id), env_args, use_mask)
+    return kind(env, functools.partial(make_gymnasium, env_id), env_args, use_mask, reader)
 
 
-def _make_one(
-    name: str,
-    maker: Callable[..., Any],
-    env_args: dict[str, Any],
-    use_mask: bool,
-    exact_rewards: bool = False,
-    **size: int,
-) -> tuple[EnvBase, Interface]:
-    with users_code(f"Making {name}" + " with these --env-args" * bool(env_args)):
-        return adopt(maker(**env_args, **size), use_mask, exact_rewards)
+def _is_preprocessed(env_id: str, env_args: Mapping[str, Any], reader: Reader) -> bool:
+    if env_id.startswith("ALE/"):
+        return env_args.get("obs_type") != "ram"
+    learned_on_raw_screens = reader.earlier is not None and not reader.earlier.get("atari")
+    return not learned_on_raw_screens and ids.shows_atari_screens(env_id, env_args)
 
 
-def _first(make: Callable[[], tuple[EnvBase, Interface]]) -> EnvBase:
-    return make()[0]
+def _make_one(making: str, maker: Maker, interface: Interface, exact_rewards: bool, **size: int) -> EnvBase:
+    with users_code(making):
+        return adopt(maker(**size), interface, exact_rewards)
 
 
 def _takes(function: Callable[..., Any], parameter: str) -> bool:

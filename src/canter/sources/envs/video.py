@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import warnings
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -24,8 +25,9 @@ from canter.core.process_streams import private_streams
 from canter.envs.adapters.gym_env import make_gymnasium
 from canter.sources.envs.adoption import adopt
 from canter.sources.envs.atari_frames import AtariFrames
-from canter.sources.envs.evaluation import acting, evaluation_env, require_same_interface
+from canter.sources.envs.evaluation import acting, evaluation_env, gather_statistics, require_same_interface
 from canter.sources.envs.source import EnvSource
+from canter.sources.instances import same_directory
 from canter.sources.user_code import users_code
 from canter.training.networks.policy import Policy
 
@@ -45,7 +47,7 @@ def without_display() -> contextlib.AbstractContextManager[None]:
     """Renderers that start in this block need no screen and no sound card. The user's own choices stand."""
     wanted = {"SDL_AUDIODRIVER": "dummy", "PYGAME_HIDE_SUPPORT_PROMPT": "1"}
     if sys.platform == "linux" and not (os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY")):
-        wanted["SDL_VIDEODRIVER"] = "dummy"
+        wanted["SDL_VIDEODRIVER"] = "offscreen"  # Some envs take "dummy" to mean that nothing need be drawn.
         if found := next(filter(ctypes.util.find_library, ("EGL", "OSMesa")), None):
             wanted["MUJOCO_GL"] = found.lower()
     return default_variables(wanted)
@@ -54,11 +56,13 @@ def without_display() -> contextlib.AbstractContextManager[None]:
 def film(policy: Policy, source: EnvSource, path: Path, seed: int) -> None:
     """Write the first episode of an evaluation with this seed."""
     require_same_interface(policy.interface, source)
-    with private_streams(seed):
+    path = path.absolute()
+    with private_streams(seed), same_directory():
         with users_code(f"Making {source.name} to render"):
             rendered = _AtariGame(source) if source.interface.atari else _rendering(source)
-            base, _ = adopt(rendered, source.interface.mask_key is not None)
+            base = adopt(rendered, source.interface)
         with base:
+            gather_statistics(base, policy, source, seed)
             collector = FlatCollector(evaluation_env(base, policy, source, seed))
             fps = getattr(rendered, "metadata", {}).get("render_fps") or _DEFAULT_FPS
             write_video(_frames(policy, collector, rendered, source.name), path, fps)
@@ -119,10 +123,16 @@ def _encode(arguments: list[str], folder: str, data: Iterable[bytes] = ()) -> No
 def _frames(policy: Policy, collector: FlatCollector, rendered: Any, name: str) -> Iterator[np.ndarray]:
     act, ended = acting(policy), False
     collector.state = collector.env._reset_rows(np.ones(collector.env._batch_rows, bool), {})
-    yield _picture(rendered, name)
+    yield (frame := _picture(rendered, name))
+    black = not frame.any()
     while not ended:
         ended = collector.collect(act, 1)["next", "done"].flat[0]
-        yield _picture(rendered, name)
+        yield (frame := _picture(rendered, name))
+        black = black and not frame.any()
+    if black:
+        warnings.warn(
+            f"{name} rendered nothing but black. It may need a display, or another SDL_VIDEODRIVER.", stacklevel=2
+        )
 
 
 def _picture(env: Any, name: str) -> np.ndarray:
@@ -154,13 +164,13 @@ def _rendering(source: EnvSource) -> Any:
     modes = getattr(env, "metadata", {}).get("render_modes", ())
     if "rgb_array" not in modes or getattr(env, "render_mode", None) == "rgb_array":
         return env
+    env.close()  # First, since a simulator may allow only one open env.
     try:
-        remade = source.make_raw(render_mode="rgb_array")
+        return source.make_raw(render_mode="rgb_array")
     except TypeError:  # The maker takes no mode. Most envs read theirs only when they render.
+        env = source.make_raw()
         env.unwrapped.render_mode = "rgb_array"
         return env
-    env.close()
-    return remade
 
 
 class _AtariGame(gymnasium.Wrapper):

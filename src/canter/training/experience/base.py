@@ -1,5 +1,6 @@
 """What every kind of experience gives the training loop."""
 
+import json
 from typing import Any, ClassVar
 
 import numpy as np
@@ -9,6 +10,8 @@ from canter.core.ranks import ALONE
 from canter.core.record import Record
 from canter.core.seeding import derive_seed
 from canter.training.networks.policy import OBSERVATION_CLIP, OBSERVATION_EPS, Policy
+from canter.training.spaces.interface import Interface
+from canter.training.spaces.roster import Roster
 
 
 class Experience:
@@ -54,7 +57,9 @@ class Experience:
         return {}
 
     def _state(self) -> dict[str, Any]:
-        return {"frames": self.frames, "rng": self.rng.bit_generator.state}
+        state = {"frames": self.frames, "rng": self.rng.bit_generator.state}
+        has_spaces = isinstance(self.interface, Interface | Roster)  # Resuming reads them in the same way.
+        return state | {"interface": json.dumps(self.interface.to_json())} if has_spaces else state
 
     def _restore(self, state: dict[str, Any]) -> None:
         """`state` has only the "frames" if it comes from another number of ranks."""

@@ -35,7 +35,7 @@ class Team(Stepping):
         self._open(env)
         specs = env.observation_spec.leaves().items()
         self._state_specs = {key: spec[0] for key, spec in specs if key_parts(key)[0] == "state"}
-        self._env_state = Features(self._state_specs, None) if self._state_specs else None
+        self._env_state = Features(self._state_specs) if self._state_specs else None
         sizes = {group.name: group.interface.features.vector_size for group in interface.groups}
         counts = {group.name: len(group.agents) for group in interface.groups}
         sizes["state"] = self._env_state.vector_size if self._env_state else 0

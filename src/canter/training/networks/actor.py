@@ -18,7 +18,7 @@ from canter.training.networks.layers import Torso, make_mlp
 class Actor(nn.Module):
     """Built from the spaces and from `--hidden`, `--activation`, `--network` and `--recurrent`.
 
-    Images and the user's own network make a `torso`. Critics that are built on the actor share that.
+    Images, entities and the user's own network make a `torso`. Critics that are built on the actor share that.
 
     Args:
         head: says what the output means, such as `CategoricalHead()`. It gets the hidden layers.
@@ -38,7 +38,7 @@ class Actor(nn.Module):
                 f"A {type(head).__name__} cannot give this env's {interface.actions.kind} actions."
             )
         self._interface, self._input_keys = interface, list(interface.features.keys)
-        has_torso = settings.network is not None or interface.has_images
+        has_torso = settings.network is not None or interface.features.keys != ["observation"]
         self.torso = Torso(interface, settings.network) if has_torso else None
         self.width = self.torso.out_features if self.torso else interface.features.vector_size
         self._key = "encoded" if self.torso else "observation"  # Where a loss finds the head's input.

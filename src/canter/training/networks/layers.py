@@ -1,16 +1,19 @@
 """The networks that fit an env: a torso where an MLP is not enough, and MLPs."""
 
-import copy
-import inspect
 import math
-from collections.abc import Callable
+import warnings
+from dataclasses import replace
 from typing import Any
 
 import torch
+from gymnasium import spaces
 from torch import Tensor, nn
 
 from canter.core.errors import UsageError
+from canter.core.process_streams import private_streams
 from canter.modules import MLP, ConvNet
+from canter.training.networks.entities import SetEncoder
+from canter.training.networks.own_torso import AsObserved, users_module
 from canter.training.spaces.interface import Interface
 
 _ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU}
@@ -18,7 +21,7 @@ _SMALLEST_FOR_ATARI_NET = 36
 
 
 class Torso(nn.Module):
-    """From the tensors under `in_keys` to `[..., out_features]`, by convolutions or by the user's module."""
+    """From the tensors under `in_keys` to `[..., out_features]`, by convolutions and sets or by the user's module."""
 
     def __init__(self, interface: Interface, network: Any) -> None:
         super().__init__()
@@ -26,39 +29,58 @@ class Torso(nn.Module):
         self.in_keys = features.keys
         self._shapes = [features.shapes[key] for key in self.in_keys]
         self._scales = [features.image_scales.get(key) for key in self.in_keys]
-        self.own = None if network is None else _users_module(network, interface, self._shapes)
-        encoders = [
-            _encoder(shape) if len(shape) == 3 else nn.Identity() for shape in self._shapes if network is None
-        ]
-        self.encoders = nn.ModuleList(encoders)
-        self.out_features = self._measure([torch.zeros(2, *shape) for shape in self._shapes])
+        if interface.by_key and network is None:
+            raise UsageError("The saved networks start with a torso of your own: give that --network again.")
+        self.own = None if network is None else users_module(network, interface)
+        self._as_observed = AsObserved(interface) if interface.by_key else None
+        self.encoders = nn.ModuleList(_encoder(shape, features.vector_size) for shape in self._shapes if network is None)
+        dtypes = [features.dtypes[key] for key in self.in_keys]
+        examples = [torch.zeros(2, *shape, dtype=dtype) for shape, dtype in zip(self._shapes, dtypes, strict=True)]
+        self.out_features = self._measure(examples)
 
     def forward(self, *inputs: Tensor) -> Tensor:
-        leading = inputs[0].shape[: -len(self._shapes[0])]
-        rows = [value.reshape(-1, *shape) for value, shape in zip(inputs, self._shapes, strict=True)]
+        leading = inputs[0].shape[: inputs[0].ndim - len(self._shapes[0])]
+        rows = [value.reshape(math.prod(leading), *value.shape[len(leading) :]) for value in inputs]
         rows = [
             value if scale is None else value.float() * scale
             for value, scale in zip(rows, self._scales, strict=True)
         ]
         if self.own is not None:
-            encoded = self.own(*rows).flatten(1)
+            encoded = (self.own(self._as_observed(*rows)) if self._as_observed else self.own(*rows)).flatten(1)
         else:
-            encoded = torch.cat(
-                [encode(value) for encode, value in zip(self.encoders, rows, strict=True)], -1
-            )
+            vector = rows[0] if self.in_keys[0] == "observation" else None
+            parts = [
+                encode(value, vector) if isinstance(encode, SetEncoder) else encode(value)
+                for encode, value in zip(self.encoders, rows, strict=True)
+            ]
+            encoded = torch.cat(parts, -1)
         return encoded.reshape(*leading, encoded.shape[-1])
 
     def _measure(self, examples: list[Tensor]) -> int:
         try:
             with torch.no_grad():
                 return self.eval()(*examples).shape[-1]
-        except (RuntimeError, TypeError, AttributeError, IndexError, ValueError) as error:
+        except (RuntimeError, TypeError, AttributeError, LookupError, ValueError, AssertionError) as error:
             shapes = " and ".join(str(["rows", *shape]).replace("'", "") for shape in self._shapes)
-            raise UsageError(
-                f"--network must map float tensors {shapes} to [rows, features]: {error}"
-            ) from error
+            given = "the observation's own entries" if self._as_observed else f"float tensors {shapes}"
+            raise UsageError(f"--network must map {given} to [rows, features]: {error}") from error
         finally:
             self.train()
+
+
+def takes_entries(network: Any, interface: Interface) -> bool:
+    """Whether the user's network works on a Dict or Tuple observation as it is, and not on the usual features."""
+    if network is None or interface.by_key or not isinstance(interface.padding.space, spaces.Dict | spaces.Tuple):
+        return False
+    failures = []
+    for by_key in (False, True):
+        try:
+            with private_streams(), warnings.catch_warnings(action="ignore"):  # torch warns of a string as an index.
+                Torso(replace(interface, by_key=by_key), network)
+            return by_key
+        except UsageError as error:
+            failures.append(str(error))
+    raise UsageError(" Or else: ".join(dict.fromkeys(failures)))
 
 
 def make_mlp(
@@ -75,7 +97,14 @@ def make_mlp(
     return mlp
 
 
-def _encoder(shape: tuple[int, ...]) -> nn.Module:
+def _encoder(shape: tuple[int, ...], vector_size: int) -> nn.Module:
+    """For a vector, for entities or for an image, which differ in their dimensions."""
+    if len(shape) == 1:
+        return nn.Identity()
+    return SetEncoder(shape[1], vector_size) if len(shape) == 2 else _image_encoder(shape)
+
+
+def _image_encoder(shape: tuple[int, ...]) -> nn.Module:
     """The network of Mnih et al. (2015), or a lighter one for an image too small for it."""
     if min(shape[1:]) >= _SMALLEST_FOR_ATARI_NET:
         channels, kernels, strides, width = [32, 64, 64], [8, 4, 3], [4, 2, 1], 512
@@ -91,32 +120,3 @@ def _encoder(shape: tuple[int, ...]) -> nn.Module:
             nn.init.kaiming_normal_(layer.weight)
             nn.init.zeros_(layer.bias)
     return encoder
-
-
-def _users_module(
-    network: Callable[..., Any], interface: Interface, shapes: list[tuple[int, ...]]
-) -> nn.Module:
-    """A copy of a module. A maker is called with nothing, with the env's space, or with its input's size."""
-    if isinstance(network, nn.Module):
-        return copy.deepcopy(network).cpu()
-    try:
-        parameters = list(inspect.signature(network).parameters.values())
-    except ValueError:  # A built-in.
-        parameters = []
-    required = [
-        each for each in parameters if each.default is each.empty and each.kind <= each.POSITIONAL_OR_KEYWORD
-    ]
-    sizes = [shape[0] if len(shape) == 1 else shape for shape in shapes]
-    arguments = [interface.observation_space] if required and "space" in required[0].name else sizes
-    if len(required) > len(arguments):
-        raise UsageError(
-            f"--network is called with no argument or with {arguments}, but it needs {len(required)}."
-        )
-    try:
-        module = network(*arguments[: len(required)])
-    except Exception as error:
-        given = arguments[: len(required)] or "no argument"
-        raise UsageError(f"--network, called with {given}, raised {type(error).__name__}: {error}") from error
-    if not isinstance(module, nn.Module):
-        raise UsageError(f"--network must make a torch.nn.Module, but it returned a {type(module).__name__}.")
-    return module

@@ -39,12 +39,12 @@ class Policy(nn.Module):
         size = interface.features.vector_size * self.normalizes
         self.register_buffer("mean", torch.zeros(size, dtype=torch.float64))
         self.register_buffer("deviation", torch.ones(size, dtype=torch.float64))
-        self._observation_starts = _starts(interface.observation_codec.keys, interface.observation_space)
+        self._observation_starts = _starts(interface.observation_codec.keys, interface.padding.space)
         self._action_starts = _starts(interface.action_codec.keys, interface.action_space)
-        self._first_input_dims = len(next(walk_space(interface.observation_space))[1].shape or ())
+        self._first_input_dims = len(next(walk_space(interface.padding.space))[1].shape or ())
         self.input_keys = list(interface.observation_codec.keys)
-        if interface.mask_key and interface.mask_key not in self.input_keys:
-            self.input_keys.append(interface.mask_key)
+        if interface.mask_beside:
+            self.input_keys.append(interface.mask_beside)
         self.output_keys = list(interface.action_codec.keys)
         if actor.memory:
             self.input_keys.append("recurrent_state")
@@ -102,7 +102,7 @@ class Policy(nn.Module):
     def _forward_rows(self, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
         step = dict(zip(self.input_keys, inputs, strict=True))
         step |= {
-            key: step[key] - start.to(step[key].device) for key, start in self._observation_starts.items()
+            key: step[key].long() - start.to(step[key].device) for key, start in self._observation_starts.items()
         }
         decided = self.decide(step)
         decided |= {

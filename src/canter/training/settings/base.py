@@ -72,6 +72,9 @@ class EnvSettings(RunSettings):
     network: str | None = setting(
         None, "module:callable that makes your own torso, put before the hidden layers"
     )
+    max_entities: int | None = setting(
+        None, "room for the entities of a Sequence; by default from the env's first steps", at_least=1, at_most=2**16
+    )
     gamma: float = setting(0.99, "discount", at_least=0, at_most=1)
 
     normalize_observations: bool = setting(True, "standardise vector observations by running statistics")

@@ -13,6 +13,8 @@ from canter.envs import EnvBase
 from canter.envs.transforms.base import EpisodeTransform
 from canter.training.spaces.interface import Interface
 
+_INDEX = np.dtype(np.int64)
+
 
 class Prepare(EpisodeTransform):
     """Gives `Features` in place of observations, and takes a network's `Actions`, all as NumPy arrays.
@@ -37,13 +39,16 @@ class Prepare(EpisodeTransform):
         }
         env._mask_keys, env._array_device = {}, None
         if self._interface.mask_key:
-            specs["action_mask"] = Binary(actions.size, (*rows, actions.size), dtype=arrays.torch_dtype(bool))
-            env._mask_keys = {"action": "action_mask"}
+            specs["action_mask"] = Binary(actions.mask_size, (*rows, actions.mask_size), dtype=arrays.torch_dtype(bool))
+            env._mask_keys = {} if actions.in_parts else {"action": "action_mask"}
         env.device, env.observation_spec = None, Composite(specs, shape=rows)
         env.done_spec, env.state_spec = Composite(shape=rows), Composite(shape=rows)
-        env.action_spec = (
-            Categorical(actions.size, rows) if actions.discrete else Bounded(-1, 1, (*rows, actions.size))
-        )
+        if actions.in_parts:
+            env.action_spec = Unbounded((*rows, len(actions.counts) + actions.numbers))
+        else:
+            env.action_spec = (
+                Categorical(actions.size, rows) if actions.discrete else Bounded(-1, 1, (*rows, actions.size))
+            )
 
     def _reset_rows(self, env: EnvBase, mask: np.ndarray, given: Record, **options: Any) -> Record:
         step = self._inner_step
@@ -91,7 +96,8 @@ class Prepare(EpisodeTransform):
         for key in self._float_keys:
             self._finite(key, step[key])
         for key, counts in self._features.choices.items():
-            if (place := _first_outside(step[key].reshape(-1, len(counts)).astype(np.int64), counts)) >= 0:
+            indices = step[key] if step[key].dtype is _INDEX else arrays.exactly_as(step[key], _INDEX, key)
+            if (place := _first_outside(indices.reshape(-1, len(counts)), counts)) >= 0:
                 raise self._bad_value(
                     key, step[key], place, "counted from the space's start, which is outside it"
                 )

@@ -9,7 +9,8 @@ from gymnasium import spaces
 
 from canter.core.errors import EnvOutputError
 from canter.core.record import Key, Record, key_parts
-from canter.envs.adapters.agent_groups import MASK, AgentGroup
+from canter.envs.adapters.agent_groups import AgentGroup
+from canter.envs.adapters.masks import MASK
 from canter.training.spaces.features import Features
 from canter.training.spaces.interface import Interface
 
