@@ -24,7 +24,7 @@ jobs:
           persist-credentials: false
       - uses: actions/setup-python@v6
         with:
-          python-version: "3.13"
+          python-version: "3.11" # dm-control needs labmaze, which has no wheel for 3.13.
       - run: make bench-compare BASE=HEAD^1 REPORT="$RUNNER_TEMP/report.md"
       - if: ${{ !cancelled() }}
         run: cat "$RUNNER_TEMP/report.md" >> "$GITHUB_STEP_SUMMARY"

@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from canter.core.environment import sleeping_threads as _sleeping_threads
 from canter.core.version import __version__ as __version__
 
 if TYPE_CHECKING:
@@ -43,7 +44,8 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     # On first use, so that importing canter loads neither torch nor numba.
     if name in _HOMES:
-        return getattr(importlib.import_module(f"canter.{_HOMES[name]}"), name)
+        with _sleeping_threads():
+            return getattr(importlib.import_module(f"canter.{_HOMES[name]}"), name)
     if name in ("algorithms", "collectors", "data", "envs", "modules", "objectives", "search", "training"):
         return importlib.import_module(f"canter.{name}")
     raise AttributeError(f"module 'canter' has no attribute {name!r}")

@@ -30,7 +30,7 @@ class A2CSettings(OnPolicySettings):
     rollout_steps: int = 8
     normalize_advantage: bool = False
     gae_lambda: float = setting(
-        1.0, "λ of the advantage estimate; 1 gives n-step returns", at_least=0, at_most=1
+        1.0, "lambda of the advantage estimate; 1 gives n-step returns", at_least=0, at_most=1
     )
     critic_coeff: float = setting(0.5, "weight of the critic's loss", at_least=0)
     entropy_coeff: float = setting(0.001, "weight of the entropy bonus", at_least=0)

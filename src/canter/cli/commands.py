@@ -1,7 +1,6 @@
 """Each command calls the library and prints. They import it themselves, since that takes seconds."""
 
 import json
-import shlex
 import statistics
 import sys
 import textwrap
@@ -10,7 +9,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from canter.algorithms import _BUILT_IN
+from canter.core.errors import UsageError
 from canter.core.options import Option, flag, options_of, read_options
+from canter.core.terminal import shell_word
 
 
 def run_train(algorithm: str, env: str, settings: dict[str, list[str]], as_json: bool, **places: Any) -> None:
@@ -69,7 +70,8 @@ def run_check(env: str, env_args: list[str]) -> None:
     from canter.training import RunSettings
 
     algorithm, lines = check(env, options_of(RunSettings)["env_args"].read(env_args))
-    print(*lines, f"Next: canter train {algorithm} {shlex.quote(env)}", sep="\n")
+    words = [env, "--env-args", *env_args] if env_args else [env]
+    print(*lines, f"Next: canter train {algorithm} {' '.join(map(shell_word, words))}", sep="\n")
 
 
 def run_list(algorithm: str | None) -> None:
@@ -106,6 +108,8 @@ def _flag_value(name: str, words: list[str], options: Mapping[str, Option]) -> t
     switch = options.get(name.removeprefix("no_"))
     if switch and switch.type is bool and not words:
         return switch.name, switch.name == name
+    if name in options and options[name].type in (str, str | None) and not words:
+        raise UsageError(f"{flag(name)} needs a value.")
     return name, words if name == "env_args" else " ".join(words)
 
 
@@ -134,6 +138,6 @@ def _print_trained(trained: Any, as_json: bool) -> None:
         median = None if summary["return"] is None else statistics.median(run["return"] for run in runs)
         summary = summary | totals | {"run": str(agents[0].run.parent), "return": median, "runs": runs}
     command = "plot" if isinstance(trained, list) else "play" if unit == "position" else "eval"
-    print(f"Next: canter {command} {shlex.quote(summary['run'])}", file=text)
+    print(f"Next: canter {command} {shell_word(summary['run'])}", file=text)
     if as_json:
         print(json.dumps(summary))

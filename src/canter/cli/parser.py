@@ -1,11 +1,12 @@
 """The command line. It loads no algorithm, so that `canter --help` is quick."""
 
 import argparse
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 from canter.algorithms import _BUILT_IN
 from canter.core.errors import UsageError, suggest
+from canter.core.options import Option
 from canter.core.version import __version__
 
 _ENV_HELP = (
@@ -43,10 +44,19 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
     ):
         return parser.parse_args(["list", rest[0]])
     if name != "train":
-        return parser.parse_args([name, *rest])
+        options, further = parser.parse_known_args([name, *map(_with_dashes, rest)])
+        if further:
+            remedy = " A run's other settings are in its config.toml, which you may edit." * (
+                name == "resume"
+            )
+            raise UsageError(f"{name} does not take {' '.join(further)}.{remedy} See `canter {name} --help`.")
+        return options
     if not {"-h", "--help"} & set(rest) and any(word.startswith("--") for word in rest[:2]):
         raise UsageError("Name the algorithm and the env first: canter train ALGO ENV [flags].")
     options, further = parser.parse_known_args(arguments)
+    if len(options.config or ()) > 1:
+        raise UsageError("--config takes one file. Join them, or give the further settings as flags.")
+    options.config = options.config and options.config[0]
     options.settings = _group_by_flag(further)
     return options
 
@@ -73,8 +83,12 @@ def _add_commands(subparsers: Any) -> None:
     )
     train.add_argument("env", metavar="ENV", help=_ENV_HELP)
     train.add_argument("--out", metavar="DIR", help="the run's folder; by default a new one under runs/")
-    train.add_argument("--config", metavar="FILE.toml", help="settings, which flags override")
-    train.add_argument("--seeds", nargs="+", metavar="N", help="train once for each seed, into DIR/seed-N")
+    train.add_argument(
+        "--config", action="append", metavar="FILE.toml", help="settings, which flags override"
+    )
+    train.add_argument(
+        "--seeds", nargs="+", action="extend", metavar="N", help="train once for each seed, into DIR/seed-N"
+    )
     add_json(train)
 
     resume = command("resume", "go on from a run's last checkpoint")
@@ -87,13 +101,17 @@ def _add_commands(subparsers: Any) -> None:
 
     evaluate = command("eval", "score a run's policy on deterministic episodes")
     evaluate.add_argument("run", metavar="RUN", help=_RUN_HELP)
-    evaluate.add_argument("--episodes", type=int, default=100, metavar="N", help="default 100")
-    evaluate.add_argument("--seed", type=int, default=0, metavar="N", help="default 0")
+    evaluate.add_argument("--episodes", type=_count("episodes"), default=100, metavar="N", help="default 100")
+    evaluate.add_argument("--seed", type=_count("seed"), default=0, metavar="N", help="default 0")
     evaluate.add_argument(
         "--env", metavar="ENV", help="another env with the same spaces; for grpo, other prompts"
     )
     evaluate.add_argument(
-        "--env-args", nargs="+", metavar="KEY=VALUE", help="arguments for the env, over the run's"
+        "--env-args",
+        nargs="+",
+        action="extend",
+        metavar="KEY=VALUE",
+        help="arguments for the env, over the run's",
     )
     evaluate.add_argument("--video", metavar="FILE", help="film the first episode, as .mp4 or .gif")
     evaluate.add_argument("--record", metavar="ID", help="write the episodes as a new Minari dataset")
@@ -113,16 +131,39 @@ def _add_commands(subparsers: Any) -> None:
 
     play = command("play", "play a board game against a run's agent")
     play.add_argument("run", metavar="RUN", help="a folder that `canter train alphazero` wrote")
-    play.add_argument("--simulations", type=int, default=200, metavar="N", help="for each move; default 200")
+    play.add_argument(
+        "--simulations",
+        type=_count("simulations"),
+        default=200,
+        metavar="N",
+        help="for each move; default 200",
+    )
     play.add_argument("--second", action="store_true", help="let the agent begin")
     add_best(play)
 
     check = command("check", "step an env at random, and hold what it gives to its spaces")
     check.add_argument("env", metavar="ENV", help=_ENV_HELP)
-    check.add_argument("--env-args", nargs="+", default=[], metavar="KEY=VALUE", help="the env's arguments")
+    check.add_argument(
+        "--env-args", nargs="+", action="extend", default=[], metavar="KEY=VALUE", help="the env's arguments"
+    )
 
     listing = command("list", "show the algorithms, or the settings of one")
     listing.add_argument("algorithm", metavar="ALGO", nargs="?")
+
+
+def _count(name: str) -> Callable[[str], int]:
+    """Reads a whole number as a setting is read, so that 1e3 is one too."""
+
+    def whole_number(text: str) -> int:
+        return Option(name, int, None, "", {}).read(text)
+
+    whole_number.__name__ = "whole number"  # argparse says "invalid NAME value".
+    return whole_number
+
+
+def _with_dashes(word: str) -> str:
+    name, equals, value = word.partition("=")
+    return name.replace("_", "-") + equals + value if word.startswith("--") else word
 
 
 def _group_by_flag(words: Sequence[str]) -> dict[str, list[str]]:

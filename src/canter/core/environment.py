@@ -15,3 +15,11 @@ def default_variables(values: Mapping[str, str]) -> Iterator[None]:
     finally:
         for name in added:
             os.environ.pop(name, None)
+
+
+def sleeping_threads() -> contextlib.AbstractContextManager[None]:
+    """If torch is first imported within this block, its idle threads sleep.
+
+    By default they spin, and on a busy machine they then take the cores from the thread that they wait for.
+    """
+    return default_variables({"OMP_WAIT_POLICY": "PASSIVE"})

@@ -19,6 +19,10 @@ class EnvOutputError(UsageError):
     """An env gave something that it should not have. The message names the key."""
 
 
+class DivergedError(UsageError, FloatingPointError):
+    """A loss, a weight or an action is no longer a number."""
+
+
 class MissingExtraError(UsageError, ImportError):
     """An optional dependency is not installed."""
 
@@ -37,10 +41,10 @@ def import_extra(module: str, extra: str) -> ModuleType:
         raise MissingExtraError(f"Using {module}", extra) from error
 
 
-def suggest(name: str, known: Iterable[str]) -> str:
+def suggest(name: str, known: Iterable[str], likeness: float = 0.5) -> str:
     """A sentence with the known names nearest to `name`, led by a space; empty when none is near."""
     by_lower_case = {candidate.lower(): candidate for candidate in known}
-    nearest = difflib.get_close_matches(name.lower(), by_lower_case, n=3, cutoff=0.5)
+    nearest = difflib.get_close_matches(name.lower(), by_lower_case, n=3, cutoff=likeness)
     return f" Did you mean {' or '.join(by_lower_case[match] for match in nearest)}?" if nearest else ""
 
 

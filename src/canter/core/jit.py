@@ -1,5 +1,6 @@
 """The one way that numba kernels are declared."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -29,7 +30,8 @@ def inline_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def load_compiler() -> None:
     """Do numba's own start-up now, which the first kernel to be called would otherwise pay for."""
-    numba.core.registry.cpu_target.target_context.refresh()
+    with contextlib.suppress(AttributeError):  # It is private, and nothing but timing depends on it.
+        numba.core.registry.cpu_target.target_context.refresh()
 
 
 def _compile(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:

@@ -1,6 +1,5 @@
 """Declares settings, and reads their values from flags, config files and keywords alike."""
 
-import ast
 import dataclasses
 import inspect
 import math
@@ -8,21 +7,25 @@ import numbers
 import operator
 import os
 import re
+import sys
 import typing
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
-from canter.core.errors import UsageError, suggest
+from canter.core.arguments import merged, read_argument
+from canter.core.errors import UsageError
+from canter.core.synonyms import setting_hint
 
 _LIMITS = {"at_least": operator.ge, "above": operator.gt, "at_most": operator.le, "below": operator.lt}
-_WORDS = {"true": True, "false": False, "yes": True, "no": False, "1": True, "0": False}
+_WORDS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
+_LARGEST = {int: 2**64, float: sys.float_info.max}
 
 
 def setting(default: Any, help: str, **limits: float) -> Any:
     """A field of a settings dataclass, with the `help` that `canter list` shows for its flag.
 
-    The limits are `at_least`, `above`, `at_most` and `below`. A subclass changes a default by declaring the
-    field again with a plain value.
+    The limits are `at_least`, `above`, `at_most` and `below`; `at_most=math.inf` lets a float be infinite.
+    A subclass changes a default by declaring the field again with a plain value.
     """
     metadata = {"help": help, "limits": limits}
     if isinstance(default, dict):
@@ -45,20 +48,22 @@ class Option(NamedTuple):
         """`value` as this option's type, from text or from a Python value."""
         kind = self.type
         if type(None) in typing.get_args(kind):  # X | None
-            if value is None or (isinstance(value, str) and value.strip().lower() == "none"):
+            if value is None or (isinstance(value, str) and value.strip().lower() in ("none", "null")):
                 return None
             kind = typing.get_args(kind)[0]
         origin = typing.get_origin(kind)
         if origin is dict:
             return self._read_pairs(value)
         if origin is tuple:
-            items = value.replace(",", " ").split() if isinstance(value, str) else value
             each = self._replace(type=typing.get_args(kind)[0])
+            items = each._split(value) if isinstance(value, str) else value
             return tuple(map(each.read, items if _is_list(items) else [items]))
         if origin is Literal:
-            if value not in typing.get_args(kind):
-                raise self._refusal(f"one of {', '.join(typing.get_args(kind))}", value)
-            return value
+            choices = typing.get_args(kind)
+            alike = [choice for choice in choices if str(choice).lower() == str(value).strip().lower()]
+            if not alike:
+                raise self._refusal(f"one of {', '.join(map(str, choices))}", value)
+            return value if value in alike else alike[0]
         if kind is bool:
             if str(value).strip().lower() not in _WORDS:
                 raise self._refusal("true or false", value)
@@ -74,6 +79,14 @@ class Option(NamedTuple):
             )
         return self._read_number(value, kind)
 
+    def _split(self, text: str) -> list[str]:
+        """The items of a list, which may stand in brackets."""
+        if self.type in (int, float):
+            if re.search(r"\d,0\d", text):  # 1,024 is hardly 1 and 24.
+                raise self._refusal("numbers without a comma inside them, such as 1024 512", text)
+            text = re.sub(r"^\s*(?:\[(.*)\]|\((.*)\)|none)\s*$", r"\1\2", text, flags=re.IGNORECASE)
+        return text.replace(",", " ").split()
+
     def _read_number(self, given: Any, kind: type) -> Any:
         value = given
         if isinstance(given, str):
@@ -83,46 +96,31 @@ class Option(NamedTuple):
                 value = int(given) if given.strip().lstrip("+-").isdigit() else float(given)
             except ValueError:
                 value = None
-        if isinstance(value, bool) or not isinstance(value, numbers.Real) or not math.isfinite(value):
+        if isinstance(value, bool) or not isinstance(value, numbers.Real) or value != value:
             raise self._refusal("a whole number, such as 1000 or 1e6" if kind is int else "a number", given)
+        if abs(value) > _LARGEST[kind] and not value == self.limits.get("at_most") == math.inf:
+            raise self._refusal(f"a number below {_LARGEST[kind]:.0e} in size", given)
         if kind is int and value % 1:
             raise self._refusal("a whole number", given)
         if not all(_LIMITS[word](value, limit) for word, limit in self.limits.items()):
-            limits = (f"{word.replace('_', ' ')} {limit:g}" for word, limit in self.limits.items())
+            finite = {word: limit for word, limit in self.limits.items() if math.isfinite(limit)}
+            limits = (f"{word.replace('_', ' ')} {limit:g}" for word, limit in finite.items())
             raise self._refusal(" and ".join(limits), given)
         return kind(value)
 
     def _read_pairs(self, value: Any) -> dict[str, Any]:
         if isinstance(value, Mapping):
             return dict(value)
-        pairs = {}
-        for pair in value if _is_list(value) else [value]:
-            key, equals, text = str(pair).partition("=")
-            if not (equals and key.strip().isidentifier()):
-                raise self._refusal("a list of KEY=VALUE", pair)
-            pairs[key.strip()] = literal(text)
+        pairs: dict[str, Any] = {}
+        for word in value if _is_list(value) else [value]:
+            if (pair := read_argument(str(word))) is None:
+                raise self._refusal("a list of KEY=VALUE", word)
+            pairs = merged(pairs, pair)
         return pairs
 
     def _refusal(self, expected: str, value: Any) -> UsageError:
-        return UsageError(f"{flag(self.name)} must be {expected}: got {'nothing' if value == '' else value}.")
-
-
-def literal(text: str) -> Any:
-    """The Python value that `text` spells; else the text itself."""
-    try:
-        return ast.literal_eval({"true": "True", "false": "False", "none": "None"}.get(text.lower(), text))
-    except (ValueError, SyntaxError):
-        return text
-
-
-def spelled_argument(key: str, value: Any) -> str:
-    text = value if isinstance(value, str) and literal(value) == value else repr(value)
-    if type(literal(text)) is not type(value):
-        raise UsageError(
-            f"env_args[{key!r}] is a {type(value).__name__}, which a run's config cannot hold. "
-            "Give numbers, text and lists of them, or a function that makes the env."
-        )
-    return f"{key}={text}"
+        expected += ", or none" * (type(None) in typing.get_args(self.type))
+        return UsageError(f"{flag(self.name)} must be {expected}: got {str(value) or 'nothing'}.")
 
 
 def options_of(settings: type) -> dict[str, Option]:
@@ -149,7 +147,7 @@ def read_options(settings: type, values: Mapping[str, Any], owner: str) -> dict[
     for given, value in values.items():
         name = given.strip().replace("-", "_")
         if name not in options:
-            hint = suggest(flag(name), map(flag, options))
+            hint = setting_hint(name, options)
             raise UsageError(
                 f"{owner} has no setting {flag(name)}.{hint} `canter list {owner}` shows them all."
             )

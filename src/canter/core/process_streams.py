@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -12,6 +13,15 @@ from canter.core import snapshot
 from canter.core.seeding import derive_seed
 
 _OF_A_WORKER = ("python", "numpy", "torch")
+# The streams serve one thread at a time. The next one waits inside the gate, so that it cannot be overtaken.
+_gate, _in_use = threading.Lock(), threading.Lock()
+
+
+class _Turn(threading.local):
+    is_ours = False
+
+
+_turn = _Turn()
 
 
 def fresh_seeds(count: int) -> list[int]:
@@ -44,14 +54,44 @@ def load_streams(state: dict[str, Any]) -> None:
 
 @contextlib.contextmanager
 def private_streams(seed: int | None = None) -> Iterator[None]:
-    """Within the block the streams start from `seed`, if given. After it they are as they were before."""
-    outer = save_streams()
+    """Within the block the streams start from `seed`, if given. After it they are as they were before.
+
+    Such a block in another thread waits for this one to end, or to lend the streams.
+    """
+    with _having_the_turn(True):
+        outer = save_streams()
+        try:
+            if seed is not None:
+                seed_process(seed, python_label="python")
+            yield
+        finally:
+            load_streams(outer)
+
+
+@contextlib.contextmanager
+def lent_streams() -> Iterator[None]:
+    """Inside `private_streams`: within the block other threads may have the streams, and nothing moves them."""
+    with private_streams() if _turn.is_ours else contextlib.nullcontext(), _having_the_turn(False):
+        yield
+
+
+@contextlib.contextmanager
+def _having_the_turn(wanted: bool) -> Iterator[None]:
+    before = _turn.is_ours
+    _set_turn(wanted)
     try:
-        if seed is not None:
-            seed_process(seed, python_label="python")
         yield
     finally:
-        load_streams(outer)
+        _set_turn(before)
+
+
+def _set_turn(wanted: bool) -> None:
+    if wanted and not _turn.is_ours:
+        with _gate:
+            _in_use.acquire()
+    elif _turn.is_ours and not wanted:
+        _in_use.release()
+    _turn.is_ours = wanted
 
 
 def save_process() -> list[Any]:

@@ -8,6 +8,8 @@ from collections.abc import Iterator, Sequence
 import threadpoolctl
 import torch
 
+from canter.core.cgroups import core_quotas
+
 # Multiply-adds in one product. Measured on two cores, a second thread starts to pay at twice this.
 _WORK_PER_THREAD = 2_000_000
 
@@ -31,4 +33,6 @@ def limited_threads(threads: int) -> Iterator[None]:
 
 
 def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """The cores that this process may run on, or fewer if it has a quota of time."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(1, int(min([cores, *core_quotas()])))

@@ -138,6 +138,8 @@ class ParallelEnv(EnvBase):
 
     def _post(self, kind: int, record: Record) -> int:
         """Put `record` where the workers can read it, and return its slot."""
+        # Copying a tensor that has a gradient would add its graph to the block's, for good.
+        record = {key: arrays.to_host(array) for key, array in record.items()}
         for slot, block in enumerate(self._blocks[kind]):
             if copy_into(block, record):
                 return slot

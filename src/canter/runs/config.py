@@ -4,6 +4,7 @@ import dataclasses
 import importlib.metadata
 import json
 import platform
+import re
 import tomllib
 import warnings
 from dataclasses import dataclass
@@ -13,12 +14,15 @@ from typing import Any
 
 import tomli_w
 
+from canter.core.arguments import respelled, spelled_argument
 from canter.core.errors import UsageError
-from canter.core.options import read_options, spelled_argument
+from canter.core.options import flag, read_options
 from canter.core.version import __version__
 from canter.runs.catalogue import algorithm_class, built_in_name
+from canter.sources.trust import Recorded
 
 FORMAT = 1
+_ARGUMENTS_SYNTAX = 2  # In the first, only Python's literals were values, and "inf" or "null" was text.
 _DESCRIPTION_KEYS = ("format", "algorithm", "env", "versions")
 _LIBRARIES = ("torch", "tensordict", "numpy", "numba", "gymnasium")
 
@@ -28,6 +32,8 @@ class RunConfig:
     algorithm: str
     env: str
     settings: Any
+    # The fingerprints of an "env", a "network" or a "reward" that was a Python object, and the env's "title".
+    objects: dict[str, str] = dataclasses.field(default_factory=dict, hash=False)
 
     def changed(self, **changes: Any) -> "RunConfig":
         return dataclasses.replace(self, settings=dataclasses.replace(self.settings, **changes))
@@ -39,25 +45,33 @@ class RunConfig:
         values["env_args"] = [spelled_argument(key, value) for key, value in values["env_args"].items()]
         versions = {"canter": __version__, "python": platform.python_version()}
         versions |= {name: importlib.metadata.version(name) for name in _LIBRARIES}
+        versions |= {"env_args_syntax": str(_ARGUMENTS_SYNTAX)}
         stored = {
             name: "none" if value is None else value for name, value in values.items()
         }  # TOML has no None.
-        return tomli_w.dumps(
-            {"format": FORMAT, "algorithm": self.algorithm, "env": self.env, **stored, "versions": versions}
-        )
+        whole = {"format": FORMAT, "algorithm": self.algorithm, "env": self.env, **stored}
+        for name, value in whole.items():
+            if re.search("[\ud800-\udfff]", str(value)):
+                raise UsageError(f"{flag(name)} holds {value!a}, which is not Unicode text. Rename it.")
+        objects = {"objects": self.objects} if self.objects else {}
+        return tomli_w.dumps(whole | objects | {"versions": versions})
 
     @classmethod
     def from_file(cls, path: Path) -> "RunConfig":
         values = _read_toml(path)
         if missing := [key for key in _DESCRIPTION_KEYS if key not in values]:  # `versions` comes last.
             raise UsageError(f"{path} is not the whole config of a run: it has no {missing[0]!r}.")
-        settings = algorithm_class(values["algorithm"]).Settings(
-            **_settings_in(values, values["algorithm"], path)
+        for key, kind in {"algorithm": str, "env": str, "versions": dict, "objects": dict}.items():
+            if not isinstance(values.get(key, kind()), kind):
+                raise UsageError(f"In {path}: {key} must be {'text' if kind is str else 'a table'}.")
+        algorithm, env = (Recorded.of(values[key], key, path) for key in ("algorithm", "env"))
+        settings = algorithm_class(algorithm).Settings(**_settings_in(values, algorithm, path))
+        return cls(
+            algorithm, env, settings, {key: str(each) for key, each in values.get("objects", {}).items()}
         )
-        return cls(values["algorithm"], values["env"], settings)
 
 
-def read_config_file(path: Path, algorithm: str) -> dict[str, Any]:
+def read_config_file(path: Path, algorithm: str, env: Any = None) -> dict[str, Any]:
     """The settings in a user's file, or in a run's `config.toml`."""
     values = _read_toml(path)
     if not values:
@@ -66,6 +80,8 @@ def read_config_file(path: Path, algorithm: str) -> dict[str, Any]:
         raise UsageError(
             f"{path} is for {values['algorithm']}, not for {algorithm}. Remove its `algorithm` to use it anyway."
         )
+    if "versions" not in values and isinstance(env, str) and values.get("env", env) != env:
+        warnings.warn(f"{path} names the env {values['env']}, but this run trains on {env}.", stacklevel=2)
     return _settings_in(values, algorithm, path)
 
 
@@ -83,11 +99,16 @@ def _settings_in(values: dict[str, Any], algorithm: str, path: Path) -> dict[str
         raise UsageError(
             f"{path} has format {values['format']}, and this canter reads up to {FORMAT}. Upgrade canter."
         )
-    given = {name: value for name, value in values.items() if name not in _DESCRIPTION_KEYS}
+    given = {name: value for name, value in values.items() if name not in (*_DESCRIPTION_KEYS, "objects")}
+    is_a_runs = isinstance(values.get("versions"), dict)
+    if is_a_runs and "env_args_syntax" not in values["versions"] and isinstance(given.get("env_args"), list):
+        given["env_args"] = [*map(respelled, given["env_args"])]
     try:
-        return read_options(algorithm_class(algorithm).Settings, given, algorithm)
+        settings = read_options(algorithm_class(algorithm).Settings, given, algorithm)
     except UsageError as error:
         raise UsageError(f"In {path}: {error}") from None
+    names = [role for role in ("network", "reward") if is_a_runs and isinstance(settings.get(role), str)]
+    return settings | {role: Recorded.of(settings[role], role, path) for role in names}
 
 
 def _read_toml(path: Path) -> dict[str, Any]:
@@ -100,7 +121,7 @@ def _read_toml(path: Path) -> dict[str, Any]:
     except UnicodeDecodeError:
         text = data.decode("cp1252", "replace")
     try:
-        return tomllib.loads("\n".join(text.splitlines()))
+        return tomllib.loads(re.sub(r"\r+\n?", "\n", text))
     except tomllib.TOMLDecodeError as error:
         raise UsageError(
             f'{path} is not TOML: {error}. Write lines such as lr = 0.001 or backend = "torch".'

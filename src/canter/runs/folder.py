@@ -5,7 +5,6 @@ import itertools
 import json
 import os
 import re
-import shlex
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,6 +15,7 @@ import filelock
 from canter.core.archive import DamagedArchiveError, read_archive, write_archive
 from canter.core.atomic import atomic_write
 from canter.core.errors import UsageError
+from canter.core.terminal import shell_word
 from canter.runs.catalogue import algorithm_class
 from canter.runs.config import RunConfig
 from canter.runs.migration import CHECKPOINT_FORMAT, migrated
@@ -24,6 +24,10 @@ from canter.training import Prompts
 
 _RUN_FILES = ("config.toml", "metrics.jsonl", "policy.safetensors", "best.safetensors", "checkpoint")
 _CHECKPOINT_KIND = "checkpoint"
+
+
+class LostCheckpointsError(UsageError):
+    """A run has started, but has no checkpoint that is whole."""
 
 
 class RunFolder(PolicyFiles):
@@ -54,7 +58,7 @@ class RunFolder(PolicyFiles):
     def resume_command(self) -> str:
         """The command that finishes this run, and the seeds beside it."""
         is_seed = self.path.match("seed-*") and len(RunFolder(self.path.parent).runs()) > 1
-        return f"canter resume {shlex.quote(str(self.path.parent if is_seed else self.path))}"
+        return f"canter resume {shell_word(self.path.parent if is_seed else self.path)}"
 
     def refuse_if_used(self, further: tuple[str, ...] = ()) -> None:
         if self.runs():
@@ -84,6 +88,7 @@ class RunFolder(PolicyFiles):
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
         """Be the one process that writes this run. The lock ends with the process, however that ends."""
+        self._refuse_links()
         lock = filelock.FileLock(self.path / ".lock")
         try:
             lock.acquire(timeout=0)
@@ -93,6 +98,16 @@ class RunFolder(PolicyFiles):
             yield
         finally:
             lock.release()
+
+    def _refuse_links(self) -> None:
+        """These are written in place, so a link that came with a run would have us write elsewhere."""
+        models = [self.path / name for each in MODEL_FOLDERS for name in (each, f".{each}.partial")]
+        models = [path for folder in models for path in (folder, *folder.glob("*/"))]
+        for path in (self._metrics, self.path / ".lock", *(models if self._config.exists() else ())):
+            if path.is_symlink() and (path.is_dir() or path.parent == self.path):
+                raise UsageError(
+                    f"{path} is a link, which the run would write through. Replace it by a copy."
+                )
 
     def read_config(self) -> RunConfig:
         if self._config.is_file():
@@ -147,12 +162,14 @@ class RunFolder(PolicyFiles):
 
         With `set_aside`, newer ones that are damaged are renamed, so that they do not outlive good ones.
         """
-        damaged: list[tuple[Path, DamagedArchiveError]] = []
+        damaged: list[tuple[Path, str]] = []
         for path in self._checkpoint_files():
             try:
                 state = read_archive(path, kind=_CHECKPOINT_KIND, version=CHECKPOINT_FORMAT, mapped=True)
             except DamagedArchiveError as error:
-                damaged.append((path, error))
+                damaged.append(
+                    (path, str(error))
+                )  # The error keeps it mapped, and Windows could not rename it.
                 continue
             for broken, _ in damaged:
                 warnings.warn(f"{broken} is damaged. Going back to {path.name}.", stacklevel=2)
@@ -160,12 +177,23 @@ class RunFolder(PolicyFiles):
                     broken.replace(broken.with_suffix(".damaged"))
             return migrated(state)
         if damaged:
-            raise UsageError(f"No checkpoint of {self.path} is whole. {damaged[0][1]}")
-        if self._metric_lines():
-            raise UsageError(
-                f"{self.path} has lost its checkpoints. Its policy can still be evaluated and exported."
+            raise LostCheckpointsError(
+                f"No checkpoint of {self.path} is whole. {damaged[0][1]}{self._way_on()}"
+            )
+        if self._metric_lines() or self._way_on():
+            raise LostCheckpointsError(
+                f"{self.path} has lost its checkpoints, so it cannot go on.{self._way_on()}"
             )
         return None
+
+    def _way_on(self) -> str:
+        """How to build on a policy that has no checkpoint, led by a space; empty if there is no policy."""
+        for model in (self.path / name for name in MODEL_FOLDERS):
+            if (model / "model.safetensors").exists():
+                return f" Start a new run from its model with --model {shell_word(model)}."
+        if self.policy_file(best=False).exists() or self.policy_file(best=True).exists():
+            return f" Start a new run from its policy with --init-from {shell_word(self.path)}."
+        return ""
 
     def _checkpoint_files(self) -> list[Path]:
         return sorted(self._checkpoints.glob("[0-9]*.ckpt"), reverse=True)

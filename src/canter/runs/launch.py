@@ -1,32 +1,42 @@
 """Starts runs, and starts them again."""
 
 import contextlib
+import dataclasses
+import logging
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from canter.core.arguments import merged
 from canter.core.errors import UsageError
 from canter.core.jit import load_compiler
 from canter.core.options import options_of, read_options
 from canter.core.process_streams import private_streams
 from canter.core.ranks import Ranks, joined_ranks
-from canter.core.threads import limited_threads
+from canter.core.threads import limited_threads, usable_cores
 from canter.runs.agents.base import Agent, with_reward
 from canter.runs.catalogue import algorithm_class, algorithm_name
 from canter.runs.config import RunConfig, read_config_file
+from canter.runs.edits import Edits, stored_settings
 from canter.runs.folder import RunFolder
+from canter.runs.isolation import isolated_run, plain_torch
 from canter.runs.loading import agent_class, with_network
+from canter.runs.objects import arguments_for, bound_arguments, fingerprint
 from canter.runs.planning import fit_to_this_machine, plan_run
 from canter.runs.progress import Reporter
 from canter.runs.scaling import made_algorithm, own_settings, ranks_for
+from canter.runs.starting import Start
 from canter.runs.training import Callback, Training
 from canter.sources.base import PYTHON_OBJECT, Env, Source
 from canter.training.algorithm import Algorithm
 
 Location = str | os.PathLike[str]
 
+_log = logging.getLogger(__name__)
 
+
+@isolated_run()
 def train(
     algorithm: str | type[Algorithm],
     env: Env,
@@ -54,25 +64,30 @@ def train(
     """
     kind = algorithm_class(algorithm := algorithm_name(algorithm))
     _check_callback(callback)
+    for name in (name for name, place in (("out", out), ("config", config)) if place == ""):
+        raise UsageError(f"--{name} needs a path: got nothing.")
     if network is not None:
         if not (isinstance(network, str) or callable(network)):
             raise UsageError(
                 f"network= takes a module, a callable or a module:callable name, not {network!r}."
             )
         settings["network"] = network if isinstance(network, str) else PYTHON_OBJECT
-    in_file = read_config_file(Path(config).expanduser(), algorithm) if config else {}
+    in_file = read_config_file(Path(config).expanduser(), algorithm, env) if config else {}
     given = in_file | read_options(kind.Settings, settings, algorithm)
     if "env_args" in in_file:
-        given["env_args"] = in_file["env_args"] | given["env_args"]
+        given["env_args"] = merged(in_file["env_args"], given["env_args"])
     if callable(settings.get("reward")):  # Reading it made text of it.
         given["reward"] = settings["reward"]
     seed_list = None if seeds is None else _checked_seeds(kind, seeds, settings)
     ranks = ranks_for(algorithm, given.get("ray"))
+    _announce_contacts({name: in_file[name] for name in in_file.keys() - settings.keys()}, config)
     if out is not None:
         ranks.led(RunFolder(out).refuse_if_used)
     with private_streams():
         source = agent_class(kind)._opener(env, vars(kind.Settings(**given)))
     planned, notes = ranks.led(plan_run, algorithm, source, given)
+    objects = {"env": env, "network": network, "reward": settings.get("reward")}
+    planned = dataclasses.replace(planned, objects=_described(objects, source))
     configs = [planned] if seed_list is None else [planned.changed(seed=seed) for seed in seed_list]
 
     agents: list[Agent] = []
@@ -83,12 +98,13 @@ def train(
             folders = folders or ranks.led(_create_folders, out, configs, seed_list is not None)
             with _locked(folder := folders[index], ranks):
                 reporter = _announce(run, folder, notes, progress, ranks)
-                training = Training(built, source, folder, reporter, callback, ranks)
+                training = Training(built, source, folder, reporter, callback, ranks, _circumstances(run))
                 agents.append(_finish(training, run, source, folder))
         notes = []
     return agents[0] if seeds is None else agents
 
 
+@isolated_run()
 def resume(
     run: Location,
     *,
@@ -118,25 +134,34 @@ def resume(
         raise UsageError(
             f"This run trains on {stored.env}. To carry its agent over to {env}, train with --init-from."
         )
+    _require_same_arguments(env, stored)
     with _locked(folder, ranks):
         lengths = {
             name: value for name, value in (("frames", frames), ("minutes", minutes)) if value is not None
         }
         changes = stored.settings._lengthened(**lengths) if lengths else {}
         lengthened = stored.changed(**changes)
-        config, notes = ranks.led(fit_to_this_machine, lengthened)
         checkpoint = ranks.led(lambda: folder.load_checkpoint(set_aside=True))
+        edits = Edits(stored.settings, checkpoint.get("settings", {}) if checkpoint else {})
+        config = dataclasses.replace(lengthened, settings=edits.reconciled(lengthened.settings))
+        _announce_contacts(vars(config.settings), folder.path / "config.toml")
         with private_streams():
             source = agent_class(algorithm_class(config.algorithm))._opener(
                 env or config.env, with_reward(config, reward)
             )
+        config, notes = ranks.led(fit_to_this_machine, config, source, checkpoint and checkpoint.get("cores"))
         with _built(config, source, network, fresh=checkpoint is None) as built:
-            reporter = _announce(config, folder, notes, progress, ranks)
-            training = Training(built, source, folder, reporter, callback, ranks)
+            reporter = _announce(config, folder, notes + edits.notes(), progress, ranks)
+            training = Training(built, source, folder, reporter, callback, ranks, _circumstances(lengthened))
             if checkpoint is not None:
-                training.restore(checkpoint)
+                with edits.kept_in(built):
+                    training.restore(checkpoint)
                 del checkpoint  # It maps a file that the run will delete.
                 reporter.note(f"Going on from {reporter.unit} {training.frames:,}.")
+                if training.policy_frames > training.frames:
+                    reporter.note(
+                        f"The saved policy stays until the run is back at {training.policy_frames:,}."
+                    )
             if lengthened != stored:
                 if minutes is not None and training.frames == built.experience._total():
                     raise UsageError(
@@ -163,24 +188,50 @@ def _built(config: RunConfig, source: Source, network: Any, fresh: bool) -> Iter
     """The algorithm, with the run's own random streams and thread counts for as long as the block lasts."""
     ranks = joined_ranks()
     settings = with_network(own_settings(config.settings, ranks), network)
-    start = None
-    if fresh and settings.init_from:
-        origin = RunFolder(settings.init_from)
-        activation = getattr(ranks.led(origin.read_config).settings, "activation", None)
-        if (start := ranks.led(origin.load_checkpoint)) is None:
-            raise UsageError(f"--init-from {origin.path} has no checkpoint yet.")
+    start = Start(settings.init_from, ranks) if fresh and settings.init_from is not None else None
     load_compiler()
     with (
+        plain_torch(),  # Again, since the env's module may have changed a default as it was imported.
         private_streams(settings.seed),
         limited_threads(settings.threads),
         made_algorithm(config.algorithm, settings, source, ranks) as algorithm,
     ):
         if start:
-            algorithm._start_from(start.pop("algorithm"))
-            # The weights fit, but would compute something else.
-            if activation != getattr(settings, "activation", None):
-                raise UsageError(f"The saved networks do not fit: add --activation {activation}.")
+            start.begin(algorithm)
         yield algorithm
+
+
+def _described(objects: dict[str, Any], source: Source) -> dict[str, str]:
+    """What a run records of those that are no names."""
+    described = {
+        role: fingerprint(thing)
+        for role, thing in objects.items()
+        if not (thing is None or isinstance(thing, str | os.PathLike))
+    }
+    return described | {"title": source.title} if "env" in described and source.title else described
+
+
+def _circumstances(config: RunConfig) -> dict[str, Any]:
+    """What a checkpoint records so that `resume` can tell what has changed."""
+    return {"settings": stored_settings(config.settings), "cores": usable_cores()}
+
+
+def _require_same_arguments(env: Env | None, stored: RunConfig) -> None:
+    env_args, bound = stored.settings.env_args, bound_arguments(env)
+    for key in env_args.keys() - arguments_for(env, stored.objects.get("env"), env_args).keys():
+        if key in bound and repr(bound[key]) != repr(env_args[key]):
+            raise UsageError(
+                f"This run trains with {key}={env_args[key]!r}, and env= has {key}={bound[key]!r}. "
+                "Change env_args in the run's config.toml, or start a new run with --init-from."
+            )
+
+
+def _announce_contacts(settings: dict[str, Any], file: Any) -> None:
+    """Say where a file's settings make us connect to, or download from."""
+    if settings.get("ray") not in (None, "local"):
+        _log.info("Connecting to the Ray cluster %s, as %s says.", settings["ray"], file)
+    if isinstance(model := settings.get("model"), str) and not os.path.isdir(os.path.expanduser(model)):
+        _log.info("Fetching the model %s, as %s says.", model, file)
 
 
 def _check_callback(callback: Any) -> None:
@@ -228,6 +279,6 @@ def _finish(training: Training, config: RunConfig, source: Source, folder: RunFo
         "frames": training.frames,
         "updates": training.algorithm.updates,
         "train_seconds": training.ranks.led(lambda: training.position.seconds),
-        "return": training.evaluate(agent.policy)["return"] if source.can_evaluate else None,
+        "return": training.final_return(agent.policy) if source.can_evaluate else None,
     }
     return agent

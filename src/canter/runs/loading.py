@@ -1,13 +1,16 @@
 """Loads a run's agent, and evaluates it."""
 
 import dataclasses
+import itertools
 import os
 from collections.abc import Mapping
 from typing import Any
 
+import torch
+
 from canter.core.errors import UsageError
-from canter.core.process_streams import private_streams
 from canter.core.seeding import checked_seed
+from canter.core.threads import limited_threads, usable_cores
 from canter.runs.agents.base import Agent
 from canter.runs.agents.env import EnvAgent
 from canter.runs.agents.game import GameAgent
@@ -15,9 +18,11 @@ from canter.runs.agents.team import TeamAgent
 from canter.runs.agents.text import PromptAgent
 from canter.runs.catalogue import algorithm_class
 from canter.runs.folder import RunFolder
+from canter.runs.isolation import plain_torch
 from canter.sources.base import PYTHON_OBJECT, Env
 from canter.sources.envs.recording import new_dataset_folder
 from canter.sources.envs.video import checked_video
+from canter.sources.machine import require_memory
 from canter.sources.user_code import import_callable
 from canter.training import Dataset, Envs, Prompts, SelfPlay, Team
 
@@ -33,6 +38,7 @@ def agent_class(kind: Any) -> Any:
     return _AGENTS[kind.Experience]
 
 
+@plain_torch()
 def load(run: str | os.PathLike[str], *, best: bool = False, network: Any = None) -> Agent:
     """The agent of a run folder. It needs neither the env nor a GPU, and unpickles nothing.
 
@@ -47,7 +53,12 @@ def load(run: str | os.PathLike[str], *, best: bool = False, network: Any = None
         algorithm_class(config.algorithm),
         with_network(config.changed(device="cpu").settings, network),
     )
-    with private_streams():
+    widths = [*getattr(settings, "hidden", ())]
+    widths += [settings.memory_size] * 2 if getattr(settings, "recurrent", False) else []
+    require_memory(
+        4 * sum(a * b for a, b in itertools.pairwise(widths)), "hidden or memory_size in its config.toml"
+    )
+    with plain_torch():  # Again, since the network's module may have changed a default as it was imported.
         policy = agent_class(kind)._make_policy(kind, settings, interface)
     try:
         if weights is not None:
@@ -59,6 +70,7 @@ def load(run: str | os.PathLike[str], *, best: bool = False, network: Any = None
     return agent_class(kind)(policy, folder, config)
 
 
+@plain_torch()
 def evaluate(
     run: Agent | str | os.PathLike[str],
     *,
@@ -93,9 +105,10 @@ def evaluate(
         else load(run.run if isinstance(run, Agent) else run, best=best, network=network)
     )
     origin = run if isinstance(run, Agent) else agent
-    return agent._evaluate(
-        lambda: origin._open_source(env, reward, env_args), episodes, seed, record, video_file
-    )
+    with limited_threads(min(torch.get_num_threads(), usable_cores())):
+        return agent._evaluate(
+            lambda: origin._open_source(env, reward, env_args), episodes, seed, record, video_file
+        )
 
 
 def with_network(settings: Any, given: Any) -> Any:

@@ -1,5 +1,6 @@
 """Chooses every setting of a new run, and refuses a run that cannot work before anything is built."""
 
+import contextlib
 import os
 import shutil
 import sys
@@ -32,29 +33,50 @@ def plan_run(algorithm: str, source: Source, given: Mapping[str, Any]) -> tuple[
     )
     settings = evenly_spread(settings, source.rows_per_env).reconciled(given)
 
-    here, neighbours = settings, 1
-    if rank_count() > 1:  # The ranks on this machine share its cores and its memory.
-        neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-        here = replace(settings, num_envs=settings.num_envs // rank_count() * neighbours)
-    threads, memory = source.needs(here)
-    for size, flags in memory:
-        require_memory(size, flags)
-    threads = settings.threads or min(threads, max(usable_cores() // neighbours, 1))
-    settings = replace(settings, threads=threads, backend=_backend(settings.backend))
-
-    _require_extras(settings)
-    config = RunConfig(algorithm, source.name, settings)
+    config = RunConfig(algorithm, source.name, _with_resources(settings, source))
     config.to_toml()  # Refuses what it could not store.
-    notes = [source.note(here), preset and f"Using the preset for {source.preset_name}."]
+    notes = [
+        source.note(_share_of_this_machine(settings)),
+        preset and f"Using the preset for {source.preset_name}.",
+    ]
     return config, [note for note in notes if isinstance(note, str)]
 
 
-def fit_to_this_machine(config: RunConfig) -> tuple[RunConfig, list[str]]:
-    """A stored run's config, on the CPU if its device is not here."""
-    _require_extras(config.settings)
-    if is_available(torch.device(device := config.settings.device)):
-        return config, []
-    return config.changed(device="cpu"), [f"There is no {device} here: going on with the CPU."]
+def fit_to_this_machine(config: RunConfig, source: Source, cores: int | None) -> tuple[RunConfig, list[str]]:
+    """A stored run's config, which may have been edited, or come from a machine with a GPU or other `cores`."""
+    settings, notes = config.settings, []
+    with contextlib.suppress(RuntimeError):  # `choose_device` reads what torch does not.
+        if not is_available(torch.device(settings.device)):
+            notes.append(f"There is no {settings.device} here: going on with the CPU.")
+            settings = replace(settings, device="cpu")
+    if cores != usable_cores() < (settings.threads or 0):
+        notes.append(
+            f"This machine has fewer cores: going on with {usable_cores()} of {settings.threads} threads."
+        )
+        settings = replace(settings, threads=usable_cores())
+    settings = replace(settings, device=choose_device(settings.device, source.wants_gpu(settings)))
+    return replace(config, settings=_with_resources(settings, source)), notes
+
+
+def _with_resources(settings: Any, source: Source) -> Any:
+    """`settings` with their threads and backend. What this machine cannot hold is refused."""
+    threads, memory = source.needs(_share_of_this_machine(settings))
+    if memory:
+        require_memory(sum(size for size, _ in memory), max(memory)[1])
+    _require_extras(settings)
+    threads = settings.threads or min(threads, max(usable_cores() // _neighbours(), 1))
+    return replace(settings, threads=threads, backend=_backend(settings.backend))
+
+
+def _neighbours() -> int:
+    """The ranks on this machine, which share its cores and its memory."""
+    return int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if rank_count() > 1 else 1
+
+
+def _share_of_this_machine(settings: Any) -> Any:
+    if rank_count() == 1:
+        return settings
+    return replace(settings, num_envs=settings.num_envs // rank_count() * _neighbours())
 
 
 def _backend(name: str) -> str:

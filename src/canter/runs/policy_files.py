@@ -17,6 +17,7 @@ import xxhash
 from canter.core.archive import checksum
 from canter.core.atomic import atomic_write, require_disk_space
 from canter.core.errors import UsageError
+from canter.core.terminal import shell_word
 from canter.runs.config import FORMAT
 
 MODEL_FOLDERS = ("model", "best-model")  # Of a policy that has `save_pretrained`: the last, and the best.
@@ -62,7 +63,14 @@ class PolicyFiles:
         description, tensors = self._read_policy_file(best)
         if "model" in description:
             return description["interface"] | {"folder": str(self.path / MODEL_FOLDERS[best])}, None
-        return description["interface"], tensors
+        return {key: value for key, value in description["interface"].items() if key != "folder"}, tensors
+
+    def policy_frames(self, best: bool = False) -> int | None:
+        """How far the policy was trained, which may be further than the last checkpoint. None if it is lost."""
+        try:
+            return self._read_policy_file(best)[0].get("frames")
+        except UsageError:
+            return None
 
     def best_return(self) -> float | None:
         """The return of the best policy, which may be newer than the last checkpoint. None if it is lost."""
@@ -72,11 +80,9 @@ class PolicyFiles:
             return None
 
     def _read_policy_file(self, best: bool) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
-        path = self.policy_file(best)
+        path, resume = self.policy_file(best), f"`canter resume {shell_word(self.path)}`"
         if not path.is_file():
-            remedy = (
-                "Train with --eval-every to keep one." if best else f"`canter resume {self.path}` writes it."
-            )
+            remedy = "Train with --eval-every to keep one." if best else f"{resume} writes it."
             raise UsageError(f"{self.path} has no {path.name}. {remedy}")
         try:
             with safetensors.safe_open(path, "pt") as file:
@@ -93,7 +99,7 @@ class PolicyFiles:
                     if description.get("model") != digest:
                         raise ValueError("its weights do not match their checksum")
         except (safetensors.SafetensorError, FileNotFoundError, KeyError, TypeError, ValueError) as error:
-            remedy = "Leave out --best." if best else f"`canter resume {self.path}` writes it again."
+            remedy = "Leave out --best." if best else f"{resume} writes it again."
             raise UsageError(f"{path} is damaged ({error}). {remedy}") from None
         if description["format"] > FORMAT:
             raise UsageError(

@@ -1,11 +1,14 @@
 """Tells a person how a run is going, on standard error."""
 
 import datetime
+import sys
 import time
-from typing import Self
+from typing import Any, Self
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
+
+from canter.core.terminal import ForgivingStream
 
 _SECONDS_BETWEEN_DRAWS = 0.1
 _SECONDS_BETWEEN_LINES = 10.0  # Where standard error is no terminal.
@@ -16,7 +19,8 @@ class Reporter:
 
     def __init__(self, shown: bool, unit: str = "frame") -> None:
         self.unit = unit
-        self._console = Console(stderr=True, quiet=not shown, highlight=False, markup=False, emoji=False)
+        stream: Any = ForgivingStream(sys.stderr)
+        self._console = Console(file=stream, quiet=not shown, highlight=False, markup=False, emoji=False)
         self._live = self._console.is_terminal or self._console.is_jupyter
         self._bar = Progress(
             BarColumn(bar_width=20),

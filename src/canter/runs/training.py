@@ -4,12 +4,13 @@ import contextlib
 import copy
 import dataclasses
 import math
+import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from canter.core.errors import UsageError
-from canter.core.process_streams import load_streams, private_streams, save_streams
+from canter.core.errors import DivergedError, UsageError
+from canter.core.process_streams import lent_streams, load_streams, save_streams
 from canter.core.ranks import ALONE, Ranks
 from canter.runs.folder import RunFolder
 from canter.runs.progress import Reporter
@@ -24,10 +25,6 @@ _ROWS_PER_RUN = 200
 _EVALUATIONS_PER_RUN = 50  # With --stop-at alone.
 _SECONDS_BETWEEN_CHECKPOINTS = 60.0
 _WORK_PER_SAVING = 50  # Train at least this many times as long as the last checkpoint took.
-
-
-class DivergedError(UsageError, FloatingPointError):
-    """A loss or a weight is no longer a number."""
 
 
 @dataclasses.dataclass
@@ -53,6 +50,7 @@ class Training:
         reporter: Reporter,
         callback: Callback | None,
         ranks: Ranks = ALONE,
+        circumstances: Mapping[str, Any] | None = None,
     ) -> None:
         self.algorithm, self.position, self.ranks = algorithm, _Position(), ranks
         self._source, self._folder, self._reporter, self._callback = source, folder, reporter, callback
@@ -64,6 +62,8 @@ class Training:
         )
         self._board: Any = None
         self._next_save, self._saved_frames = math.inf, -1
+        self._circumstances = dict(circumstances or {})  # Further entries of each checkpoint.
+        self.policy_frames = 0  # Of the policy on disk, which one that has trained less never replaces.
 
     @property
     def frames(self) -> int:
@@ -72,7 +72,12 @@ class Training:
     def run(self) -> None:
         """Train until the frames are spent, the target is reached or the callback says stop."""
         algorithm, position, on_any_rank = self.algorithm, self.position, self.ranks.any
-        with deferred_interrupts() as interrupted, self._reporter, self._tensorboard():
+        with (
+            deferred_interrupts() as interrupted,
+            self._reporter,
+            self._tensorboard(),
+            self._rescue(interrupted),
+        ):
             position.rows = self.ranks.led(self._folder.keep_metrics, position.rows)
             self._save()
             stop, now = position.reached_target or self._is_over(), time.perf_counter()
@@ -111,11 +116,19 @@ class Training:
             self._source.evaluate, policy, self._settings.eval_episodes, self._settings.seed
         )
 
+    def final_return(self, policy: Any) -> float:
+        """Of the last policy, which also becomes the best one if it beats the run's evaluations."""
+        score = self.evaluate(policy)["return"]
+        if self.position.best_score is not None or self._settings.eval_every:
+            self._keep_if_best(policy, score)
+        return score
+
     def restore(self, checkpoint: dict[str, Any]) -> None:
         state, streams = own_part(checkpoint, self.ranks)
         self.algorithm._restore(state)
         self.position = _Position(**checkpoint["position"])
         self.position.best_score = self.ranks.led(self._folder.best_return)
+        self.policy_frames = self.ranks.led(self._folder.policy_frames) or 0
         if streams:
             load_streams(streams)
 
@@ -146,9 +159,7 @@ class Training:
             figures = self.evaluate(policy)
             row["eval_return"] = score = figures["return"]
             row |= {name: figures[name] for name in figures if name not in ("return", "std", "episodes")}
-            if position.best_score is None or score > position.best_score:
-                position.best_score = score
-                self.ranks.led(self._folder.save_policy, policy, self.frames, score)
+            self._keep_if_best(policy, score)
             position.reached_target = self._settings.stop_at is not None and score >= self._settings.stop_at
         position.score = row.get("return", row.get("eval_return", position.score))
         self.ranks.led(self._folder.append_metrics, row)
@@ -157,19 +168,46 @@ class Training:
             self._board.add_scalar(name, value, self.frames)
         return position.reached_target | self._callback_stops(row)
 
+    def _keep_if_best(self, policy: Any, score: float) -> None:
+        if self.position.best_score is None or score > self.position.best_score:
+            self.position.best_score = score
+            self.ranks.led(self._folder.save_policy, policy, self.frames, score)
+
+    @contextlib.contextmanager
+    def _rescue(self, interrupted: threading.Event) -> Iterator[None]:
+        """When an env or a worker fails, keep the policy. The last checkpoint stays, since it resumes exactly."""
+        try:
+            yield
+        except DivergedError:
+            raise
+        except Exception as error:
+            self._require_finite_weights()  # If they are not, that is why the env failed.
+            if (
+                interrupted.is_set() and self.ranks.size == 1
+            ):  # The signal has ended a simulator's own process.
+                with contextlib.suppress(Exception):
+                    self._save()
+            if self.frames > self.policy_frames and not self.ranks.rank:
+                with contextlib.suppress(Exception):  # The first error is the one to report.
+                    self._write_policy()
+            if interrupted.is_set():
+                self._reporter.note(
+                    f"The signal has stopped the envs. Go on with: {self._folder.resume_command()}"
+                )
+                raise KeyboardInterrupt from error
+            raise
+
     def _callback_stops(self, row: dict[str, Any]) -> bool:
         try:
             return self.ranks.led(self._ask_callback, row)
-        except Exception:
+        except (Exception, SystemExit):
             self._save()
             raise
 
     def _ask_callback(self, row: dict[str, Any]) -> bool:
-        if self._callback is None:
-            return False
         try:
-            with private_streams():
-                answer = self._callback(row)
+            with lent_streams():  # Also without a callback, so that another thread can load a run.
+                answer = self._callback(row) if self._callback is not None else None
         except StopIteration:
             return True
         return answer is not None and not answer
@@ -183,6 +221,7 @@ class Training:
             "algorithm": self.algorithm._state(),
             "position": dataclasses.asdict(self.position),
             "streams": save_streams(),
+            **self._circumstances,
         }
         self.ranks.led(self._write, with_other_ranks(state, self.ranks))
         self._saved_frames = self.frames
@@ -192,7 +231,12 @@ class Training:
 
     def _write(self, checkpoint: dict[str, Any]) -> None:
         self._folder.save_checkpoint(checkpoint, self.frames)
-        self._folder.save_policy(self._experience._policy(self.algorithm), self.frames)
+        self._write_policy()
+
+    def _write_policy(self) -> None:
+        if self.frames >= self.policy_frames:
+            self._folder.save_policy(self._experience._policy(self.algorithm), self.frames)
+            self.policy_frames = self.frames
 
     def _draw(self) -> None:
         self._reporter.draw(

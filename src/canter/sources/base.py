@@ -23,6 +23,7 @@ class Source(ABC):
 
     name: str  # As ENV, from which `resume` opens it again.
     rows_per_env = 1
+    title = ""  # What the env calls itself, for the plot of a run whose ENV was no name.
 
     @property
     def preset_name(self) -> str:

@@ -26,7 +26,9 @@ def require_memory(size: int, flags: str) -> None:
 
 def needs_of_envs(settings: Any, widths: list[int], has_images: bool, objects: int) -> Needs:
     """For MLPs of those `widths`, from the input's to the output's, and for so many env objects."""
-    weights = sum(a * b for a, b in itertools.pairwise(widths))
+    weights = sum(a * b for a, b in itertools.pairwise(widths)) * max(
+        getattr(settings, "num_critics", 0) // 2, 1
+    )
     workers = 0 if getattr(settings, "ray", None) else min(settings.workers, settings.num_envs)
     memory = [(_BYTES_PER_WEIGHT * weights, "--hidden")]
     if getattr(settings, "recurrent", False):  # A square matrix for each of three gates.
@@ -39,10 +41,10 @@ def needs_of_envs(settings: Any, widths: list[int], has_images: bool, objects: i
 
 
 def choose_device(name: str, wants_gpu: bool) -> str:
-    if name == "auto":
+    if name.lower() == "auto":
         return "cuda" if wants_gpu and torch.cuda.is_available() else "cpu"
     try:
-        device = torch.device(name)
+        device = torch.device(name := name.strip().lower())
     except RuntimeError:
         raise UsageError(f"--device must be auto, cpu, cuda, cuda:N or mps: got {name}.") from None
     if not is_available(device):

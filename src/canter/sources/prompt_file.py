@@ -14,7 +14,7 @@ from canter.sources.user_code import users_code
 from canter.training.networks.language_model import Prompt
 
 _EXAMPLE = 'Write one object a line, such as {"prompt": "What is 2 + 3?", "answer": 5}.'
-PROMPT_FORMS = 'text, or a list of messages such as {"role": "user", "content": "Hi"} with lower-case roles'
+PROMPT_FORMS = 'text, or a list of messages such as {"role": "user", "content": "Hi"}'
 
 
 class Line(NamedTuple):
@@ -30,9 +30,8 @@ def is_prompt(value: Any) -> bool:
 
 
 def _is_message(value: Any) -> bool:
-    if not (isinstance(value, dict) and all(isinstance(value.get(key), str) for key in ("role", "content"))):
-        return False
-    return bool(re.fullmatch("[a-z_]+", value["role"]))  # Some templates drop a "User" without a word.
+    """All else is for the chat template to judge."""
+    return isinstance(value, dict) and bool(value.keys() - {"role"})
 
 
 def read_prompts(name: str) -> list[Line]:

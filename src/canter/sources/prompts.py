@@ -22,6 +22,7 @@ from canter.sources.user_code import import_callable
 from canter.training.experience.prompts import Prompts
 from canter.training.networks.language_model import LanguageModel, Tokens
 
+_LEAST_BYTES_PER_TOKEN = 100
 _COPIES_OF_WEIGHTS = 5  # The model, its gradient, Adam's two moments, and the copy that is evaluated.
 
 
@@ -70,7 +71,9 @@ class PromptSource(Source):
         return dataclasses.replace(settings, model=model, reward=reward, backend="torch")
 
     def needs(self, settings: Any) -> Needs:
-        return Needs(usable_cores(), [])  # The model's size is known only once it is loaded.
+        # The model's size is known only once it is loaded.
+        tokens = rows_at_once(settings) * settings.max_new_tokens * _LEAST_BYTES_PER_TOKEN
+        return Needs(usable_cores(), [(tokens, "--prompts-per-batch, --group-size or --max-new-tokens")])
 
     def note(self, settings: Any) -> str:
         return f"Prompts: {len(self.training):,} to train on, {len(self.held_out):,} held out."

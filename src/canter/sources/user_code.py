@@ -13,6 +13,7 @@ import gymnasium
 
 from canter.core.errors import UsageError, suggest
 from canter.envs import EnvBase
+from canter.sources.trust import is_doubted, vet_callable, vet_module
 
 
 class WrongFamilyError(UsageError):
@@ -39,10 +40,13 @@ def import_callable(path: str) -> Callable[..., Any]:
     module_name, _, name = path.partition(":")
     if module_name.endswith(".py"):
         raise UsageError(f"Name the module without .py: {module_name.removesuffix('.py')}:{name}.")
-    if os.getcwd() not in sys.path and "" not in sys.path:
+    # In a run's folder, any later import could otherwise find a file that came with the run.
+    in_the_run = is_doubted(path, module_name) and path.holds(os.getcwd())
+    if not in_the_run and os.getcwd() not in sys.path and "" not in sys.path:
         sys.path.insert(0, os.getcwd())
     try:
         with users_code(f"Importing {module_name}"):
+            vet_module(path, module_name)
             module = importlib.import_module(module_name)
     except UsageError as error:
         missing = getattr(error.__cause__, "name", None)
@@ -57,6 +61,7 @@ def import_callable(path: str) -> Callable[..., Any]:
         raise UsageError(f"{module_name} has no {name!r}.{suggest(name, dir(module))}") from None
     if not callable(found):
         raise UsageError(f"{path} is a {type(found).__name__}. Name a function or a class.")
+    vet_callable(path, module, name)
     return found
 
 

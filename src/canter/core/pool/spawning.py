@@ -13,7 +13,7 @@ from multiprocessing.process import BaseProcess
 
 from canter.core.pool.channel import Channel
 from canter.core.pool.failures import MISSING_GUARD_STATUS
-from canter.core.pool.worker import serve
+from canter.core.pool.worker import TERMINATIONS, serve
 
 _NAME = "canter worker"
 _THREAD_VARIABLES = (
@@ -30,8 +30,10 @@ def spawn(index: int, beat_seconds: float, stalled: Callable[[], None]) -> tuple
     if multiprocessing.current_process().name.startswith(_NAME) and multiprocessing.parent_process() is None:
         os._exit(MISSING_GUARD_STATUS)  # We are a worker that is still importing the user's script.
     (our_in, their_out), (their_in, our_out) = socket.socketpair(), socket.socketpair()
+    # A parent that handles one of these may still need its workers, to save them.
+    handled = [number for number in TERMINATIONS if callable(signal.getsignal(number))]
     process = multiprocessing.get_context("spawn").Process(
-        target=serve, args=(their_in, their_out, beat_seconds), name=f"{_NAME} {index}", daemon=True
+        target=serve, args=(their_in, their_out, beat_seconds, handled), name=f"{_NAME} {index}", daemon=True
     )
     with their_in, their_out, _one_thread(), _importable_main(), _interrupts_held():
         process.start()

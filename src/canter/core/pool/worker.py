@@ -1,6 +1,7 @@
 """What runs in a worker process: it builds one object, and calls its methods for the parent."""
 
 import contextlib
+import functools
 import gc
 import multiprocessing
 import os
@@ -16,6 +17,8 @@ from canter.core.pool.channel import BEAT, CALL, FAILURE, PING, REPLY, SIGNAL, C
 from canter.core.pool.failures import Failure
 
 _LOOK_UP_SECONDS = 0.1
+# Beside Ctrl-C, the signals that ask a whole group of processes to end.
+TERMINATIONS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP", "SIGBREAK") if hasattr(signal, name)]
 
 
 class _Superseded(BaseException):
@@ -41,9 +44,12 @@ def heartbeat(*_: object) -> None:
         _Pulse.channel.send(BEAT, 0)
 
 
-def serve(incoming: socket.socket, outgoing: socket.socket, beat_seconds: float) -> None:
+def serve(
+    incoming: socket.socket, outgoing: socket.socket, beat_seconds: float, left_to_parent: list[int]
+) -> None:
     """The first request brings the maker of the object. The worker ends when a call raises, or on a hangup."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches every process, and the parent decides.
+    _leave_to_parent(left_to_parent)
     _end_with_parent()
     multiprocessing.current_process().daemon = False  # An env may start processes of its own.
     channel = _Pulse.channel = Channel(incoming, outgoing)
@@ -92,6 +98,14 @@ def _build(maker: Any) -> Any:
     if torch := sys.modules.get("torch"):
         torch.set_num_threads(1)  # The user's script, imported again, may have asked for more.
     return make()
+
+
+def _leave_to_parent(numbers: list[int]) -> None:
+    """With a handler and not with SIG_IGN, which an env's own processes would inherit: it could not end them."""
+    for number in numbers:
+        signal.signal(number, lambda *_: None)
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=functools.partial(signal.signal, number, signal.SIG_DFL))
 
 
 def _end_with_parent() -> None:

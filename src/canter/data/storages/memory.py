@@ -12,6 +12,7 @@ import numpy as np
 import psutil
 
 from canter.core.atomic import DiskFullError, describe_bytes, require_disk_space
+from canter.core.cgroups import memory_quotas
 from canter.core.errors import UsageError
 
 CACHE_LINE = 64
@@ -30,11 +31,7 @@ def too_large(subject: str, size: int, place: str) -> CapacityError:
 
 def memory_limit() -> int:
     """The bytes of this machine's memory, or of this container's share of it."""
-    limits = [psutil.virtual_memory().total]
-    for name in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
-        with contextlib.suppress(OSError, ValueError):
-            limits.append(int(Path(name).read_text()))
-    return min(limits)
+    return min([psutil.virtual_memory().total, *memory_quotas()])
 
 
 def heap_block(size: int, subject: str) -> np.ndarray:

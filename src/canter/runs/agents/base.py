@@ -1,12 +1,15 @@
 """What every trained agent offers."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from canter.core.arguments import merged
 from canter.core.errors import UsageError
 from canter.core.options import options_of
 from canter.runs.config import RunConfig
 from canter.runs.folder import RunFolder
+from canter.runs.objects import arguments_for, bound_arguments
 from canter.sources.base import PYTHON_CALLABLE, Env, Source
 from canter.training.settings.base import RunSettings
 
@@ -69,12 +72,23 @@ class Agent:
         """What the agent trained on, or another env. The run's `env_args` apply to its own alone."""
         if env is None and reward is None and not env_args and self._source:
             return self._source
-        name = self.config.env if env is None else env if isinstance(env, str) else PYTHON_CALLABLE
-        own = name.removeprefix("gym:") == self.config.env.removeprefix("gym:")
         settings = with_reward(self.config, reward)
         arguments = options_of(RunSettings)["env_args"].read(env_args or {})
-        settings = settings | {"env_args": (settings["env_args"] if own else {}) | arguments}
-        return self._opener(env or self.config.env, settings)
+        settings = settings | {"env_args": merged(self._arguments_of(env), arguments)}
+        return self._opener(self.config.env if env is None else env, settings)
+
+    def _arguments_of(self, env: Env | None) -> dict[str, Any]:
+        own, env_args = self.config.env, self.config.settings.env_args
+        if env is None or isinstance(env, str):
+            return env_args if (env or own).removeprefix("gym:") == own.removeprefix("gym:") else {}
+        recorded = self.config.objects.get("env")
+        if own == PYTHON_CALLABLE:
+            kept = arguments_for(env, recorded, env_args)
+            if left := [key for key in env_args if key not in kept and key not in bound_arguments(env)]:
+                message = f"env= is another function than the run's, so it does not get {', '.join(left)}."
+                warnings.warn(f"{message} Pass env_args= if it should.", stacklevel=2)
+            return kept
+        return {}
 
     def _evaluate(
         self, open_source: Callable[[], Any], episodes: int, seed: int, record: str | None, video: Any

@@ -1,6 +1,8 @@
 """Groups runs by their settings, and sums up each group's metrics."""
 
+import contextlib
 import dataclasses
+import json
 import os
 import warnings
 from collections.abc import Sequence
@@ -12,6 +14,8 @@ import numpy as np
 from canter.core.errors import UsageError, suggest
 from canter.runs.config import RunConfig
 from canter.runs.folder import RunFolder
+from canter.runs.objects import fingerprint
+from canter.sources.base import PYTHON_CALLABLE
 
 _POINTS = 200
 _RESAMPLES = 2000
@@ -35,7 +39,7 @@ class Curve(NamedTuple):
 
 def learning_curves(paths: Sequence[str | os.PathLike[str]], x: str, metric: str | None) -> list[Curve]:
     """One curve for each set of runs that differ only in seed. By default of `return`, else `eval_return`."""
-    runs = [(folder, folder.read_config(), folder.read_metrics()) for folder in _folders(paths)]
+    runs = [(folder, _told_apart(folder), folder.read_metrics()) for folder in _folders(paths)]
     groups: dict[tuple[str, str], tuple[RunConfig, list[np.ndarray]]] = {}
     empty = []
     for folder, config, rows in runs:
@@ -110,8 +114,19 @@ def _folders(paths: Sequence[str | os.PathLike[str]]) -> list[RunFolder]:
     return list(found.values())
 
 
+def _told_apart(folder: RunFolder) -> RunConfig:
+    """Its config, with the env's own name for one that was a callable. Early runs know only that one's spaces."""
+    config = folder.read_config()
+    if config.env != PYTHON_CALLABLE:
+        return config
+    objects = dict(config.objects)
+    with contextlib.suppress(UsageError):
+        objects["spaces"] = fingerprint(json.dumps(folder.read_policy(best=False)[0])).split()[1]
+    return dataclasses.replace(config, env=objects.pop("title", config.env), objects=objects)
+
+
 def _settings(config: RunConfig) -> dict[str, Any]:
-    values = dataclasses.asdict(config.settings)
+    values = dataclasses.asdict(config.settings) | config.objects
     values |= dict(sorted((f"env {key}", value) for key, value in values.pop("env_args").items()))
     return {name: value for name, value in values.items() if name not in _IGNORED}
 

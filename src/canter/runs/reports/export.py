@@ -23,6 +23,7 @@ from canter.core.errors import UsageError, import_extra
 from canter.core.outputs import checked_output
 from canter.core.record import Key
 from canter.runs.agents.base import Agent
+from canter.runs.isolation import plain_torch
 from canter.runs.loading import load
 from canter.training.networks.policy import Policy
 
@@ -41,6 +42,7 @@ class Port(NamedTuple):
         return f"{self.name}: {self.dtype} [{', '.join(['batch', *map(str, self.shape)])}]"
 
 
+@plain_torch()
 def export(
     run: Agent | str | os.PathLike[str],
     file: str | os.PathLike[str],

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import warnings
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import gymnasium
@@ -18,7 +19,8 @@ from canter.envs import EnvBase
 from canter.sources.base import Env
 from canter.sources.envs.adoption import has_mask_inside
 from canter.sources.envs.source import EnvSource, env_source
-from canter.sources.user_code import users_code
+from canter.sources.trust import Recorded
+from canter.sources.user_code import import_callable, users_code
 from canter.training.buffer import bytes_per_row
 from canter.training.experience.dataset import Dataset, Episode
 from canter.training.settings.base import RunSettings
@@ -90,16 +92,19 @@ class DatasetSource(EnvSource):
     def _named_env(self, env_args: Mapping[str, Any], masked: bool) -> EnvSource:
         metadata = self._dataset.storage.metadata
         origin, described = metadata.get("canter", {}), metadata.get("eval_env_spec")
-        spec = self._dataset.env_spec
+        spec, file = self._dataset.env_spec, Path(self._dataset.storage.data_path, "metadata.json")
         if described:
             with users_code("Reading the dataset's evaluation env"):
                 spec = gymnasium.envs.registration.EnvSpec.from_json(described)
         if origin.get("format") == ORIGIN_FORMAT and not described:
             self._env_name = origin["env"].removeprefix("gym:")
             recorded = options_of(RunSettings)["env_args"].read(origin["env_args"])
-            env = env_source(origin["env"], recorded | dict(env_args), masked).real_env()
+            env = env_source(
+                Recorded.of(origin["env"], "env", file), recorded | dict(env_args), masked
+            ).real_env()
         elif spec is not None:
             self._env_name = spec.id
+            _vet_entry_points(spec, file)
             quiet = dataclasses.replace(spec, kwargs=_without_window(spec.kwargs), disable_env_checker=True)
             env = EnvSource(spec.id, functools.partial(gymnasium.make, quiet), env_args, masked)
         else:
@@ -169,6 +174,14 @@ def _open(dataset_id: str) -> Any:
         if not dataset.total_steps:
             raise UsageError(f"minari:{dataset_id} holds no steps.")
     return dataset
+
+
+def _vet_entry_points(spec: Any, file: Path) -> None:
+    """Gymnasium would call whatever the dataset names, with the dataset's arguments."""
+    registered = [each.entry_point for each in gymnasium.registry.values()]
+    for part in (spec, *spec.additional_wrappers):
+        if isinstance(part.entry_point, str) and part.entry_point not in registered:
+            import_callable(Recorded.of(part.entry_point, "env", file))
 
 
 def _outline(interface: Interface) -> Any:

@@ -12,8 +12,8 @@ import gymnasium
 import numpy as np
 
 from canter.core import arrays
+from canter.core.arguments import spelled_argument
 from canter.core.errors import UsageError
-from canter.core.options import spelled_argument
 from canter.core.record import Record
 from canter.envs import EnvBase
 from canter.envs.transforms.base import EpisodeTransform

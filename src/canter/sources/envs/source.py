@@ -17,6 +17,7 @@ from canter.sources.base import PYTHON_CALLABLE, Needs, Source, summary
 from canter.sources.envs.adoption import adopt
 from canter.sources.envs.evaluation import episode_returns
 from canter.sources.machine import needs_of_envs
+from canter.sources.trust import vet_gymnasium_ids
 from canter.sources.user_code import import_callable, is_import_path, users_code, wrong_family
 from canter.training.experience.envs import Envs
 from canter.training.spaces.interface import Interface
@@ -42,6 +43,7 @@ class EnvSource(Source):
         env, self.interface = self._make(**self._one)
         self.rows_per_env = env._batch_rows
         self.has_time_limit = bool(getattr(getattr(env, "spec", None), "max_episode_steps", None))
+        self.title = getattr(getattr(env, "spec", None), "id", type(getattr(env, "unwrapped", env)).__name__)
         env.close()
 
     @property
@@ -154,6 +156,7 @@ def env_source(
     if env == PYTHON_CALLABLE:
         raise UsageError("This run was given its env as a Python callable. Pass that again, as env=.")
     prefix, _, rest = env.partition(":")
+    vet_gymnasium_ids(env, env_args)
     if prefix == "pettingzoo":
         raise wrong_family(f"{env} has several agents", "mappo")
     if prefix in ("openspiel", "tic_tac_toe", "connect_four"):

@@ -1,7 +1,6 @@
 """A Hugging Face causal language model as a policy: it writes completions, and gives their log-probabilities."""
 
 import contextlib
-import inspect
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,11 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from canter.core.errors import UsageError, import_extra
+from canter.training.networks.chats import chat_text
+from canter.training.networks.decoding import Tokens, reader_for
 
 Prompt = str | list[dict[str, Any]]  # Text, or the messages of a chat.
-Tokens = tuple[int, ...]
 
 _MODEL_FILES = ["*.safetensors", "*.json", "*.jinja", "*.txt", "*.model"]  # Neither code nor pickles.
+# A config could otherwise name kernels on the hub, which are code.
+_OWN_KERNELS = {"attn_implementation": None, "experts_implementation": None}
 _NEVER_SHARD = 2**60  # One file of weights can be replaced atomically.
 
 
@@ -43,12 +45,7 @@ class TextInterface:
     def encode(self, prompt: Prompt, max_new_tokens: int) -> Tokens:
         if self.chats:
             messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-            try:
-                prompt = self.tokenizer.apply_chat_template(
-                    messages, add_generation_prompt=True, tokenize=False
-                )
-            except Exception as error:  # A template raises what it likes.
-                raise UsageError(f"The model's chat template refuses the prompt: {error}") from error
+            prompt = chat_text(self.tokenizer, messages)
         elif not isinstance(prompt, str):
             raise UsageError("Messages need a chat template, and this run has none. Give the prompt as text.")
         tokens = tuple(self.tokenizer.encode(prompt, add_special_tokens=not self.chats))
@@ -76,11 +73,8 @@ class LanguageModel(nn.Module):
         super().__init__()
         self.model, tokenizer = _from_pretrained(name)
         self.interface = TextInterface(tokenizer, self.model, chat_template)
-        takes = inspect.signature(self.model.forward).parameters
-        if "cache" not in takes:
-            raise UsageError(f"{name} keeps no cache of keys and values. Choose a transformer as --model.")
-        self._last_only = {"logits_to_keep": 1} if "logits_to_keep" in takes else {}
         self.eval()
+        self._reader = reader_for(self.model)
 
     def save_pretrained(self, folder: Path) -> None:
         with _without_progress_bars():
@@ -101,10 +95,14 @@ class LanguageModel(nn.Module):
 
         `generate` is not used: it applies the top-k, top-p and penalties of the model's generation config.
         """
-        logits, cache, seen = self._read(prompts)
-        tokens = seen.new_zeros(len(prompts), max_new_tokens)
+        reader = self._reader(self.model, prompts)
+        logits = reader.first_logits()
+        tokens = logits.new_zeros((len(prompts), max_new_tokens), dtype=torch.long)
         mask, log_probs = torch.zeros_like(tokens, dtype=torch.bool), logits.new_zeros(tokens.shape)
-        rows, stops = torch.arange(len(prompts), device=seen.device), seen.new_tensor(self.interface.stops)
+        rows, stops = (
+            torch.arange(len(prompts), device=tokens.device),
+            tokens.new_tensor(self.interface.stops),
+        )
         for step in range(max_new_tokens):
             scores = (logits[:, -1] / (temperature or 1)).log_softmax(-1)
             # A diverged model draws anything, and its NaN is reported from the loss.
@@ -115,42 +113,15 @@ class LanguageModel(nn.Module):
             if not len(going) or step + 1 == max_new_tokens:
                 break
             if len(going) < len(rows):
-                cache.reorder_cache(going)
-                rows, drawn, seen = rows[going], drawn[going], seen[going]
-            seen = torch.cat([seen, torch.ones_like(drawn)], 1)
-            logits = self._forward(drawn, seen, cache).logits
+                reader.keep(going)
+                rows, drawn = rows[going], drawn[going]
+            logits = reader.logits_after(drawn)
         return Completions(tokens[:, : step + 1], mask[:, : step + 1], log_probs[:, : step + 1])
 
     def log_probs(self, prompts: Sequence[Tokens], tokens: Tensor, temperature: float) -> Tensor:
         """Of each of `[rows, tokens]` after its row's prompt. Padding on the right changes nothing before it."""
-        logits, cache, seen = self._read(prompts)
-        if tokens.shape[1] > 1:
-            seen = torch.cat([seen, torch.ones_like(tokens[:, 1:])], 1)
-            logits = torch.cat([logits, self._forward(tokens[:, :-1], seen, cache).logits], 1)
+        logits = self._reader(self.model, prompts).all_logits(tokens[:, :-1])
         return (logits / temperature).log_softmax(-1).gather(2, tokens[..., None])[..., 0]
-
-    def _read(self, prompts: Sequence[Tokens]) -> tuple[Tensor, Any, Tensor]:
-        """Each row's logits for its first token, the cache, and the attention mask of the left-padded prompts.
-
-        A prompt that several rows share is computed once, forwards and backwards.
-        """
-        places = {prompt: place for place, prompt in enumerate(dict.fromkeys(prompts))}
-        width, device = max(map(len, places)), self.model.device
-        padded = torch.tensor([(-1,) * (width - len(prompt)) + prompt for prompt in places], device=device)
-        seen = (padded >= 0).long()
-        output = self._forward(padded.clamp(min=0), seen, None, **self._last_only)
-        if (cache := getattr(output, "cache", None)) is None:
-            raise UsageError(
-                f"{type(self.model).__name__} is not a decoder. Choose a causal model as --model."
-            )
-        rows = torch.tensor([places[prompt] for prompt in prompts], device=device)
-        cache.reorder_cache(rows)
-        return output.logits[:, -1:].index_select(0, rows), cache, seen[rows]
-
-    def _forward(self, tokens: Tensor, seen: Tensor, cache: Any, **options: Any) -> Any:
-        positions = (seen.cumsum(1) - 1).clamp(min=0)[:, -tokens.shape[1] :]
-        options |= {"attention_mask": seen, "position_ids": positions}
-        return self.model(tokens, cache=cache, use_cache=True, **options)
 
 
 def _from_pretrained(name: str) -> tuple[Any, Any]:
@@ -162,7 +133,12 @@ def _from_pretrained(name: str) -> tuple[Any, Any]:
             folder = hub.snapshot_download(name, allow_patterns=_MODEL_FILES, ignore_patterns="*/*")
         with _without_progress_bars():
             model, report = transformers.AutoModelForCausalLM.from_pretrained(
-                folder, dtype=torch.float32, use_safetensors=True, output_loading_info=True, **safely
+                folder,
+                dtype=torch.float32,
+                use_safetensors=True,
+                output_loading_info=True,
+                **safely,
+                **_OWN_KERNELS,
             )
             tokenizer = transformers.AutoTokenizer.from_pretrained(folder, **safely)
         if report["missing_keys"]:

@@ -98,7 +98,7 @@ def _users_module(
 ) -> nn.Module:
     """A copy of a module. A maker is called with nothing, with the env's space, or with its input's size."""
     if isinstance(network, nn.Module):
-        return copy.deepcopy(network).cpu()
+        return copy.deepcopy(network).cpu().float()
     try:
         parameters = list(inspect.signature(network).parameters.values())
     except ValueError:  # A built-in.

@@ -1,5 +1,6 @@
 """The settings that every algorithm has, and those of every algorithm that acts in an env."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, Self
@@ -21,7 +22,7 @@ class RunSettings:
     lr: float = setting(3e-4, "Adam's learning rate", above=0)
     lr_schedule: Literal["constant", "linear"] = setting("constant", "linear falls to 0 over the run")
     adam_eps: float = setting(1e-8, "Adam's epsilon", above=0)
-    max_grad_norm: float | None = setting(None, "clip the gradient to this norm", above=0)
+    max_grad_norm: float | None = setting(None, "clip the gradient to this norm", above=0, at_most=math.inf)
 
     device: str = setting("auto", "cpu, cuda, cuda:N or mps; auto takes a GPU for images and your own torso")
     backend: Literal["auto", "fused", "torch", "compile"] = setting(
@@ -105,5 +106,9 @@ class EnvSettings(RunSettings):
 
     def _memory_needed(self, interface: Any) -> tuple[int, str]:
         """Roughly the bytes of data that a run holds, and the flags that set them."""
-        steps = self.num_envs * getattr(self, "rollout_steps", 1)
-        return steps * (4 * interface.features.nbytes + 64), "--num-envs or --rollout-steps"
+        steps = self.num_envs * (getattr(self, "rollout_steps", None) or 1)
+        remembered = getattr(self, "memory_size", 0) * getattr(self, "recurrent", False)
+        # A memory's state is kept before and after each step. An update keeps every layer's output and gradient.
+        kept = steps * (4 * interface.features.nbytes + 64 + 8 * remembered)
+        used = min(self._rows_per_update(), steps) * 8 * (sum(self.hidden) + 4 * remembered)
+        return kept + used, "--num-envs or --rollout-steps" + ", or --memory-size" * bool(remembered)

@@ -33,7 +33,9 @@ class _ReplaySettings(EnvSettings):
     target_every: int = setting(1, "updates between two moves of the target networks", at_least=1)
 
     def _memory_needed(self, interface: Any) -> tuple[int, str]:
-        return self.batch_size * (4 * interface.features.nbytes + 16 * sum(self.hidden)), "--batch-size"
+        networks = 2 + getattr(self, "num_critics", 0) // 2
+        row = 4 * interface.features.nbytes + 8 * networks * sum(self.hidden)
+        return self.batch_size * row, "--batch-size"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -153,7 +155,7 @@ class SoftSettings(_ReplaySettings):
         0.1, "first weight of the entropy, beside the rewards as they are learned", above=0
     )
     fixed_alpha: bool = setting(False, "keep --alpha, and do not tune it towards the target entropy")
-    alpha_lr: float | None = setting(None, "learning rate of log α; by default --lr", above=0)
+    alpha_lr: float | None = setting(None, "learning rate of log alpha; by default --lr", above=0)
     target_entropy: float | None = setting(
         None, "entropy to hold the policy at; by default minus the number of continuous actions"
     )

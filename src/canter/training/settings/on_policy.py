@@ -43,7 +43,7 @@ class ClipSettings(_PolicyGradientSettings):
     lr_schedule: Literal["constant", "linear"] = "linear"
     minibatch_size: int = setting(256, "steps in one update", at_least=1)
     epochs: int = setting(10, "passes over each batch", at_least=1)
-    gae_lambda: float = setting(0.95, "λ of the advantage estimate", at_least=0, at_most=1)
+    gae_lambda: float = setting(0.95, "lambda of the advantage estimate", at_least=0, at_most=1)
     clip_epsilon: float = setting(0.2, "how far the ratio of probabilities may move from 1", above=0)
     entropy_coeff: float = setting(0.0, "weight of the entropy bonus", at_least=0)
     critic_coeff: float = setting(0.5, "weight of the critic's loss", at_least=0)
