@@ -89,7 +89,9 @@ class _Checker:
         self._start_specs = env.observation_spec.leaves() | env.done_spec.leaves()
         self._outcome_specs = self._start_specs | env.full_reward_spec.leaves()
         self._state_specs = env.state_spec.leaves()
-        self._ranges = {key: _Range(spec, env) for key, spec in (self._outcome_specs | self._state_specs).items()}
+        self._ranges = {
+            key: _Range(spec, env) for key, spec in (self._outcome_specs | self._state_specs).items()
+        }
         self._gym_envs = [inner for inner in _innermost(env) if isinstance(inner, GymWrapper)]
 
     def check_start(self, record: Record, known: set[Key]) -> None:
@@ -151,7 +153,10 @@ class _Range:
             self._bounds = [np.array(0), np.array(spec.n - 1)]
 
     def holds(self, array: Any) -> bool:
-        if not (self._bounds and isinstance(array, np.ndarray)) or (array.shape, array.dtype) != (self._shape, self._dtype):
+        if not (self._bounds and isinstance(array, np.ndarray)) or (array.shape, array.dtype) != (
+            self._shape,
+            self._dtype,
+        ):
             return False
         return bool(((array >= self._bounds[0]) & (array <= self._bounds[1]) & np.isfinite(array)).all())
 

@@ -32,7 +32,7 @@ def check(env: str, env_args: Mapping[str, Any]) -> tuple[str, list[str]]:
         f"{env} keeps to its spaces.",
         f"  observes {interface.observation_space}",
         f"  takes    {interface.action_space}",
-        source.reading(),
+        *source.reading(),
     ]
 
 

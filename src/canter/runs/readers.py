@@ -7,28 +7,37 @@ from typing import Any
 
 from canter.core.errors import UsageError
 from canter.runs.folder import RunFolder
-from canter.sources.reader import OF_UNKNOWN_RUN, READER, Reader
+from canter.sources.reader import OF_UNKNOWN_RUN, Reader
+from canter.training import Dataset, Envs, Team
 
 
-def with_reader(settings: Mapping[str, Any], kind: Any, checkpoint: Any = None, folder: Any = None) -> dict[str, Any]:
-    """`settings` by name, as the opener of a source takes them for a new run or for one that has a `checkpoint`."""
+def reader_for(kind: Any, init_from: str | None, folder: Any = None, checkpoint: Any = None) -> Reader:
+    """For a run of the algorithm `kind` that goes on from its `folder`'s `checkpoint`, or else starts."""
     takes_parts = "multi-part" in kind.actions
+    if kind.Experience not in (Envs, Dataset, Team):
+        return Reader()
     if checkpoint is not None:
-        return {**settings, READER: Reader("resume", takes_parts, _stored_interface(folder, checkpoint))}
-    earlier = None
-    if origin := settings.get("init_from"):
-        earlier = _stored_interface(RunFolder(origin), None)
-    return {**settings, READER: Reader("start", takes_parts, earlier)}
+        earlier = _in_checkpoint(checkpoint) or _in_policies(folder) or OF_UNKNOWN_RUN
+        return Reader("resume", takes_parts, earlier)
+    return Reader("start", takes_parts, _of_origin(RunFolder(init_from)) if init_from else None)
 
 
-def _stored_interface(folder: RunFolder, checkpoint: Any) -> Mapping[str, Any]:
-    """From the checkpoint if that is at hand. The first ones held none, but the policies beside them did."""
-    if checkpoint and (text := checkpoint["algorithm"]["experience"].get("interface")):
-        return json.loads(text)
+def _of_origin(folder: RunFolder) -> Mapping[str, Any] | None:
+    if stored := _in_policies(folder):
+        return stored
+    with contextlib.suppress(UsageError):  # Starting from that run will say what is wrong with it.
+        if checkpoint := folder.load_checkpoint():
+            return _in_checkpoint(checkpoint) or OF_UNKNOWN_RUN
+    return None
+
+
+def _in_checkpoint(checkpoint: Any) -> Mapping[str, Any] | None:
+    """The earliest checkpoints hold no interface, but the policies beside them do."""
+    return json.loads(checkpoint["algorithm"]["experience"].get("interface", "null"))
+
+
+def _in_policies(folder: RunFolder) -> Mapping[str, Any] | None:
     for best in (False, True):
         with contextlib.suppress(UsageError):
             return folder.read_policy(best)[0]
-    if checkpoint is None:
-        with contextlib.suppress(UsageError):  # Starting from that run will say what is wrong with it.
-            return _stored_interface(folder, folder.load_checkpoint() or False)
-    return OF_UNKNOWN_RUN
+    return None

@@ -23,6 +23,7 @@ class Source(ABC):
 
     name: str  # As ENV, from which `resume` opens it again.
     rows_per_env = 1
+    title = ""  # What the env calls itself, for the plot of a run whose ENV was no name.
 
     @property
     def preset_name(self) -> str:
@@ -54,9 +55,9 @@ class Source(ABC):
     def fit_to_network(self, network: Any) -> None:  # noqa: B027
         """Give a new run's own torso the observations in the form that it takes."""
 
-    def reading(self) -> str | None:
-        """In one line, how the spaces were read."""
-        return None
+    def reading(self) -> list[str]:
+        """How the spaces were read, in a line for each network that acts."""
+        return []
 
     @abstractmethod
     def make_experience(self, settings: Any) -> Experience: ...

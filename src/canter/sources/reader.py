@@ -83,7 +83,9 @@ class Reader:
 
 
 def reader_in(settings: Mapping[str, Any]) -> Reader:
-    return replace(settings.get(READER) or Reader(takes_parts=False), max_entities=settings.get("max_entities"))
+    return replace(
+        settings.get(READER) or Reader(takes_parts=False), max_entities=settings.get("max_entities")
+    )
 
 
 def _require_same_spaces(before: Interface, now: Interface) -> None:

@@ -68,7 +68,9 @@ class TeamSource(Source):
             for index, group in enumerate(groups) if reader.earlier is None else ():
                 seen = {key: trial.largest[path] for key, path in group.keys.items() if path in trial.largest}
                 interfaces[index] = interfaces[index].scaled_by(seen)
-        return Roster([replace(group, interface=each) for group, each in zip(groups, interfaces, strict=True)])
+        return Roster(
+            [replace(group, interface=each) for group, each in zip(groups, interfaces, strict=True)]
+        )
 
     @property
     def preset_name(self) -> str:
@@ -108,8 +110,8 @@ class TeamSource(Source):
     def note(self, settings: Any) -> str:
         return f"Groups: {', '.join(f'{group.name} ({len(group.agents)})' for group in self.roster.groups)}."
 
-    def reading(self) -> str:
-        return " ".join(f"Each of {group.name} {describe(group.interface)}." for group in self.roster.groups)
+    def reading(self) -> list[str]:
+        return [f"Each of {group.name} {describe(group.interface)}." for group in self.roster.groups]
 
     def make_batch(self, rows: int, workers: int = 0, state: bool = False) -> EnvBase:
         make = functools.partial(self._make, state)
@@ -127,7 +129,11 @@ class TeamSource(Source):
             raise UsageError(
                 f"The agent plays {_described(policy.interface)}, but {self.name} has {_described(self.roster)}."
             )
-        groups, rows, longest = self.roster.groups, min(episodes, _MOST_EVALUATION_ENVS), cut_off(self._time_limit)
+        groups, rows, longest = (
+            self.roster.groups,
+            min(episodes, _MOST_EVALUATION_ENVS),
+            cut_off(self._time_limit),
+        )
         with private_streams(seed), same_directory(), as_many_as_possible(self.make_batch, rows) as base:
             env = base.append_transform(StepCounter(longest))
             env.set_seed(derive_seed(seed, "evaluation"))

@@ -35,7 +35,9 @@ class Trial:
         self._env, self._rng, self._steps = env, np.random.default_rng(0), 0
         self._actors = {prefix: replace(interface, in_parts=True) for prefix, interface in actors.items()}
         self._measured = [
-            _under(prefix, key) for prefix, each in self._actors.items() for key in each.features.measured_keys
+            _under(prefix, key)
+            for prefix, each in self._actors.items()
+            for key in each.features.measured_keys
         ]
         self.largest: dict[Key, float] = {}
         self.longest = 0
@@ -76,14 +78,18 @@ class Trial:
             leading = step[(*prefix, "mask")].shape if prefix else (self._env._batch_rows,)
             masks = [arrays.to_host(step[_under(prefix, key)]) for key in interface.mask_keys]
             for key, action in self._draw(interface, int(np.prod(leading)), masks).items():
-                record[_under(prefix, key)] = arrays.like(action.reshape(*leading, *action.shape[1:]), step["done"])
+                record[_under(prefix, key)] = arrays.like(
+                    action.reshape(*leading, *action.shape[1:]), step["done"]
+                )
         return record
 
     def _draw(self, interface: Interface, rows: int, masks: list[np.ndarray]) -> Record:
         actions = interface.actions
         scores = self._rng.random((rows, actions.size))
         if masks:
-            scores[:, : actions.mask_size] += np.concatenate([mask.reshape(rows, -1) != 0 for mask in masks], 1)
+            scores[:, : actions.mask_size] += np.concatenate(
+                [mask.reshape(rows, -1) != 0 for mask in masks], 1
+            )
         *choices, numbers = np.split(scores, np.cumsum(actions.counts, dtype=int), 1)
         drawn = actions(np.column_stack([*(each.argmax(1) for each in choices), 2 * numbers - 1]))
         if interface.one_hot_action:

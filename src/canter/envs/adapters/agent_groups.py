@@ -116,7 +116,9 @@ class AgentGroup:
                     raise EnvOutputError(f"For {agent!r}: {error}") from None
         elif self._expects_no_mask and any(MASK in infos.get(agent, ()) for agent in self.agents):
             self._expects_no_mask = False
-            warnings.warn(f"The {MASK} of {self.name!r} is not used: give it in reset's infos too.", stacklevel=2)
+            warnings.warn(
+                f"The {MASK} of {self.name!r} is not used: give it in reset's infos too.", stacklevel=2
+            )
         return record
 
     def marks(self, agents: Collection[Any]) -> np.ndarray:

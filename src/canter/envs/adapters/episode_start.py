@@ -58,7 +58,11 @@ def _state_of(generator: Any) -> Any:
         return generator.bit_generator.state
     if isinstance(generator, random.Random):
         return None if isinstance(generator, random.SystemRandom) else generator.getstate()
-    return generator.get_state(legacy=False) if isinstance(generator, np.random.RandomState) else generator.get_state()
+    return (
+        generator.get_state(legacy=False)
+        if isinstance(generator, np.random.RandomState)
+        else generator.get_state()
+    )
 
 
 def _set_state(generator: Any, state: Any) -> None:

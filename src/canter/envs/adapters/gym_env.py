@@ -140,7 +140,11 @@ class GymWrapper(EnvBase):
 
     def _undeclared_keys(self) -> list[Any]:
         """The entries of the latest observations that their space lacks."""
-        return [key for value in self._simulator.raw_observations() for key in self._observations.undeclared(value)]
+        return [
+            key
+            for value in self._simulator.raw_observations()
+            for key in self._observations.undeclared(value)
+        ]
 
     def _simulators(self) -> list[Any]:
         base = layers(self._env)[-1]

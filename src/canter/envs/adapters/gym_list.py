@@ -193,7 +193,9 @@ def _as_numbers(result: Any) -> tuple[Any, Any, Any, Any]:
             f"A Gymnasium env's step must return (observation, reward, terminated, truncated, info). {OLD_GYM}"
         )
     parts = zip(result[1:4], (np.float64, bool, bool), ("reward", "terminated", "truncated"), strict=True)
-    reward, terminated, truncated = (column([arrays.to_host(value)], dtype, key).item() for value, dtype, key in parts)
+    reward, terminated, truncated = (
+        column([arrays.to_host(value)], dtype, key).item() for value, dtype, key in parts
+    )
     return result[0], reward, terminated, truncated
 
 

@@ -37,13 +37,18 @@ def offered(layer: Any) -> list[Any] | None:
 
 def save(env: Any) -> dict[str, Any]:
     """The statistics of Gymnasium's normalisers, and the marks by which `load` sees that something else is lost."""
-    statistics = [[vars(getattr(layer, name)), getattr(layer, "discounted_reward", None)] for layer, name in _normalizers(env)]
+    statistics = [
+        [vars(getattr(layer, name)), getattr(layer, "discounted_reward", None)]
+        for layer, name in _normalizers(env)
+    ]
     return {"statistics": snapshot.freeze(statistics), "marks": _marks(env)}
 
 
 def load(env: Any, saved: Mapping[str, Any]) -> list[str]:
     """The names of the attributes that are not as they were."""
-    for (layer, name), (moments, running) in zip(_normalizers(env), snapshot.thaw(saved["statistics"]), strict=False):
+    for (layer, name), (moments, running) in zip(
+        _normalizers(env), snapshot.thaw(saved["statistics"]), strict=False
+    ):
         vars(getattr(layer, name)).update(moments)
         if running is not None:
             layer.discounted_reward = running
@@ -65,7 +70,12 @@ def has_normalizers(env: Any) -> bool:
 
 
 def _normalizers(env: Any) -> list[tuple[Any, str]]:
-    return [(layer, name) for layer in layers(env) for kind, name in _STATISTICS.items() if isinstance(layer, kind)]
+    return [
+        (layer, name)
+        for layer in layers(env)
+        for kind, name in _STATISTICS.items()
+        if isinstance(layer, kind)
+    ]
 
 
 def _marks(env: Any) -> dict[str, str]:
@@ -81,6 +91,10 @@ def _marks(env: Any) -> dict[str, str]:
 def _mark(value: Any) -> str | None:
     if isinstance(value, int | float | np.number):
         return str(value)
-    if isinstance(value, np.ndarray) and value.dtype.kind in "biuf" and value.nbytes <= _LARGEST_WATCHED_ARRAY:
+    if (
+        isinstance(value, np.ndarray)
+        and value.dtype.kind in "biuf"
+        and value.nbytes <= _LARGEST_WATCHED_ARRAY
+    ):
         return str(zlib.crc32(value.tobytes()))
     return str(len(value)) if isinstance(value, list | dict | set | deque) else None

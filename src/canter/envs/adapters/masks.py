@@ -24,7 +24,9 @@ def option_counts(space: spaces.Space) -> list[int]:
         elif isinstance(leaf, spaces.MultiBinary):
             counts += [2] * int(np.prod(leaf.shape))
         elif isinstance(leaf, spaces.Box) and leaf.low.dtype.kind != "f":
-            counts += [int(high) - int(low) + 1 for low, high in zip(leaf.low.flat, leaf.high.flat, strict=True)]
+            counts += [
+                int(high) - int(low) + 1 for low, high in zip(leaf.low.flat, leaf.high.flat, strict=True)
+            ]
     return counts
 
 
@@ -71,7 +73,9 @@ class MaskReader:
         except (TypeError, ValueError):
             raise self.misfit(f"the value {mask!r}") from None
         is_gymnasiums = isinstance(self._space, spaces.MultiBinary) and array.shape == self._space.shape
-        if is_gymnasiums and np.asarray(to_host(mask)).dtype != bool:  # 0 and 1 fix a bit, and 2 leaves it free.
+        if (
+            is_gymnasiums and np.asarray(to_host(mask)).dtype != bool
+        ):  # 0 and 1 fix a bit, and 2 leaves it free.
             return np.stack([array != 1, array != 0], -1).ravel()
         if array.size != self.size:
             raise self.misfit(f"the shape {list(array.shape)}")

@@ -56,7 +56,9 @@ class PettingZooWrapper(EnvBase):
         self._log: deque[Record] = deque(maxlen=_LONGEST_REPLAY)
         _, infos = self._begin({"seed": seed})  # Only an info shows whether it holds a mask.
         self.groups = [
-            AgentGroup(name, agents, env, infos, self._index_observations, categorical_actions, self._masks_parts)
+            AgentGroup(
+                name, agents, env, infos, self._index_observations, categorical_actions, self._masks_parts
+            )
             for name, agents in self.group_map.items()
         ]
         for group in self.groups:
@@ -197,7 +199,9 @@ class PettingZooWrapper(EnvBase):
                     self._step_rows(dict(zip(actions, taken, strict=True)))
         self._restore(state["now"], state.get("offered now"))
         reached = snapshot.thaw_record(state["reached"]).items()
-        restored = all(np.array_equal(self._latest.get(key, ()), array, equal_nan=True) for key, array in reached)
+        restored = all(
+            np.array_equal(self._latest.get(key, ()), array, equal_nan=True) for key, array in reached
+        )
         if restored and "lasting" in state:
             lasting_state.warn_of_loss(lasting_state.load(self._env.unwrapped, state["lasting"]))
         return restored

@@ -19,7 +19,9 @@ def layers(env: Any) -> list[Any]:
 def foreign_layers(env: Any) -> dict[int, Any]:
     """The layers that may do anything, as no familiar package wrote them, by their height in the stack."""
     stack = enumerate(reversed(layers(env)))
-    return {height: layer for height, layer in stack if not type(layer).__module__.startswith(_FAMILIAR_PACKAGES)}
+    return {
+        height: layer for height, layer in stack if not type(layer).__module__.startswith(_FAMILIAR_PACKAGES)
+    }
 
 
 def simulator_of(env: Any) -> Any:

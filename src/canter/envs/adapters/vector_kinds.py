@@ -44,7 +44,9 @@ class VectorKind:
         *self._wrappers, self._base = layers(env)
         self.mode = _autoreset_mode(self._base)
         # Whether some `reset` in the stack may not know of `reset_mask`.
-        self.unproven = not all(type(layer).reset.__module__.startswith(_KNOWN_MODULES) for layer in layers(env))
+        self.unproven = not all(
+            type(layer).reset.__module__.startswith(_KNOWN_MODULES) for layer in layers(env)
+        )
         if env.num_envs > 1 and any(
             isinstance(wrapper, vector_wrappers.NormalizeObservation) for wrapper in self._wrappers
         ):

@@ -105,7 +105,10 @@ class EnvAgent(Agent):
         if isinstance(observation, list):
             readings.insert(1, (lambda: codec.encode(observation), True))
         if interface.sequences:
-            readings = [(lambda: self._padded([observation]), False), (lambda: self._padded(self._rows_of(observation)), True)]
+            readings = [
+                (lambda: self._padded([observation]), False),
+                (lambda: self._padded(self._rows_of(observation)), True),
+            ]
         for read, batched in readings:
             try:
                 step = read()

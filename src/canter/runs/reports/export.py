@@ -23,6 +23,7 @@ from canter.core.errors import UsageError, import_extra
 from canter.core.outputs import checked_output
 from canter.core.record import Key, key_parts
 from canter.runs.agents.base import Agent
+from canter.runs.isolation import plain_torch
 from canter.runs.loading import load
 from canter.training.networks.policy import Policy
 
@@ -41,6 +42,7 @@ class Port(NamedTuple):
         return f"{self.name}: {self.dtype} [{', '.join(['batch', *(str(size) if size >= 0 else 'entities' for size in self.shape)])}]"
 
 
+@plain_torch()
 def export(
     run: Agent | str | os.PathLike[str],
     file: str | os.PathLike[str],
@@ -81,7 +83,12 @@ def export(
 
 
 def _write(
-    module: nn.Module, example: Any, free: list[dict[int, str]], path: Path, inputs: list[Port], outputs: list[Port]
+    module: nn.Module,
+    example: Any,
+    free: list[dict[int, str]],
+    path: Path,
+    inputs: list[Port],
+    outputs: list[Port],
 ) -> None:
     dims = {name: torch.export.Dim(name) for sizes in free for name in sizes.values()}
     dynamic = [{place: dims[name] for place, name in sizes.items()} for sizes in free]

@@ -73,7 +73,9 @@ def adopt(made: Any, interface: Interface, exact_rewards: bool = False) -> EnvBa
     if not isinstance(made, gymnasium.Env | VectorEnv):
         raise UsageError(f"The env maker returned a Gymnasium env at first, and now a {type(made).__name__}.")
     if (acted := _spaces_of(made)[1]) != interface.action_space:
-        raise UsageError(f"The env maker's envs must all act alike, but take {interface.action_space} and {acted}.")
+        raise UsageError(
+            f"The env maker's envs must all act alike, but take {interface.action_space} and {acted}."
+        )
     if isinstance(made, gymnasium.Env):
         wrap = _ExactRewards if exact_rewards else GymWrapper
         return wrap(_fitted(made, interface), categorical_action_encoding=True)

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import warnings
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import gymnasium
@@ -20,7 +21,8 @@ from canter.sources.base import Env
 from canter.sources.envs.masking import has_mask_inside, is_plain_mask, require_fitting_mask
 from canter.sources.envs.source import EnvSource, env_source
 from canter.sources.reader import Reader, reader_in
-from canter.sources.user_code import users_code
+from canter.sources.trust import Recorded
+from canter.sources.user_code import import_callable, users_code
 from canter.training.buffer import bytes_per_row
 from canter.training.experience.dataset import Dataset, Episode
 from canter.training.settings.base import RunSettings
@@ -96,19 +98,23 @@ class DatasetSource(EnvSource):
     def _named_env(self, env_args: Mapping[str, Any]) -> EnvSource:
         masked, shape = self.interface.mask_key is not None, self.interface.observation_space.shape or ()
         # The env is read as the dataset was, which holds an Atari game's raw screens or stacks of grey frames.
-        reader = Reader("evaluate", False, self.interface.to_json() | {"atari": shape[-1:] not in ((3,), (160,))})
+        reader = Reader(
+            "evaluate", False, self.interface.to_json() | {"atari": shape[-1:] not in ((3,), (160,))}
+        )
         metadata = self._dataset.storage.metadata
         origin, described = metadata.get("canter", {}), metadata.get("eval_env_spec")
-        spec = self._dataset.env_spec
+        spec, file = self._dataset.env_spec, Path(self._dataset.storage.data_path, "metadata.json")
         if described:
             with users_code("Reading the dataset's evaluation env"):
                 spec = gymnasium.envs.registration.EnvSpec.from_json(described)
         if origin.get("format") == ORIGIN_FORMAT and not described:
             self._env_name = origin["env"].removeprefix("gym:")
             recorded = options_of(RunSettings)["env_args"].read(origin["env_args"])
-            env = env_source(origin["env"], recorded | dict(env_args), masked, reader).real_env()
+            name = Recorded.of(origin["env"], "env", file)
+            env = env_source(name, recorded | dict(env_args), masked, reader).real_env()
         elif spec is not None:
             self._env_name = spec.id
+            _vet_entry_points(spec, file)
             quiet = dataclasses.replace(spec, kwargs=_without_window(spec.kwargs), disable_env_checker=True)
             env = EnvSource(spec.id, functools.partial(gymnasium.make, quiet), env_args, masked, reader)
         else:
@@ -195,7 +201,17 @@ def _interface_of(dataset: Any, use_mask: bool, reader: Reader) -> Interface:
     if reader.earlier is not None or not interface.has_images:
         return interface
     seen = interface.observation_codec.encode_batch(first.observations)
-    return interface.scaled_by({key: float(np.abs(array, dtype=np.float64).max()) for key, array in seen.items()})
+    return interface.scaled_by(
+        {key: float(np.abs(array, dtype=np.float64).max()) for key, array in seen.items()}
+    )
+
+
+def _vet_entry_points(spec: Any, file: Path) -> None:
+    """Gymnasium would call whatever the dataset names, with the dataset's arguments."""
+    registered = [each.entry_point for each in gymnasium.registry.values()]
+    for part in (spec, *spec.additional_wrappers):
+        if isinstance(part.entry_point, str) and part.entry_point not in registered:
+            import_callable(Recorded.of(part.entry_point, "env", file))
 
 
 def _outline(interface: Interface) -> Any:

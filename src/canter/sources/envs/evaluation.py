@@ -38,7 +38,9 @@ def episode_returns(
         gather_statistics(base, policy, source, seed)
         watched = base if recorder is None else TransformedEnv(base, recorder, auto_unwrap=False)
         ended = ended_episodes(evaluation_env(watched, policy, source, seed), acting(policy))
-        return fixed_shares(ended, base._batch_rows, episodes, cut_off(source.time_limit), recorder)[:, 0].tolist()
+        return fixed_shares(ended, base._batch_rows, episodes, cut_off(source.time_limit), recorder)[
+            :, 0
+        ].tolist()
 
 
 def fixed_shares(
@@ -62,7 +64,8 @@ def fixed_shares(
     if cut_short:
         warnings.warn(
             f"{cut_short} of {episodes} episodes were cut off after {longest:,} steps. "
-            "If they are meant to be longer, wrap the env in a TimeLimit.", stacklevel=3
+            "If they are meant to be longer, wrap the env in a TimeLimit.",
+            stacklevel=3,
         )
     return np.array([total for row in returns for total in row])
 

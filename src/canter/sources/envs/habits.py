@@ -46,7 +46,9 @@ def normalizes_itself(env: Any) -> bool:
         if not (learns or getattr(part, "_update_running_mean", False)):
             continue
         of_rewards = hasattr(part, "return_rms")
-        effect = "returns are reported in its changing units" if of_rewards else "the agent is saved without them"
+        effect = (
+            "returns are reported in its changing units" if of_rewards else "the agent is saved without them"
+        )
         warnings.warn(
             f"{type(part).__name__} keeps running statistics inside the env, so {effect}. Leave it out: "
             f"--normalize-{'rewards' if of_rewards else 'observations'} does the same, and is saved with the run.",

@@ -17,7 +17,9 @@ from canter.envs.adapters.masks import MASK, MaskReader
 from canter.envs.adapters.spaces import is_rgb, walk_space
 from canter.envs.adapters.stacks import layers
 
-Place = Literal["method", "info", "elsewhere"]  # The last: in the info of steps alone, or as its "action_masks".
+Place = Literal[
+    "method", "info", "elsewhere"
+]  # The last: in the info of steps alone, or as its "action_masks".
 
 _METHOD = "action_masks"
 
@@ -134,7 +136,9 @@ def _mask_method(env: Any) -> Any:
             return method
     base = layers(env)[-1]
     has_singles = isinstance(base, SyncVectorEnv | AsyncVectorEnv)
-    return (lambda: base.call(_METHOD)) if has_singles and all(base.call("has_wrapper_attr", _METHOD)) else None
+    return (
+        (lambda: base.call(_METHOD)) if has_singles and all(base.call("has_wrapper_attr", _METHOD)) else None
+    )
 
 
 def _mask_in(info: Any) -> Any:
@@ -142,14 +146,19 @@ def _mask_in(info: Any) -> Any:
 
 
 def _holds_mask(info: Any) -> bool:
-    return any(isinstance(own, Mapping) and _mask_in(own) is not None for own in (info if isinstance(info, list) else [info]))
+    return any(
+        isinstance(own, Mapping) and _mask_in(own) is not None
+        for own in (info if isinstance(info, list) else [info])
+    )
 
 
 def _of_row(info: Any, row: int) -> dict[str, Any]:
     """What a vector env's info says of one row's mask and last step. `_key` marks the rows that gave `key`."""
     if isinstance(info, list):
         return info[row]
-    return _entries_of_row(info, row, [key for key in (MASK, _METHOD, "final_obs", "final_info") if key in info])
+    return _entries_of_row(
+        info, row, [key for key in (MASK, _METHOD, "final_obs", "final_info") if key in info]
+    )
 
 
 def _entries_of_row(info: Mapping[str, Any], row: int, keys: Any) -> dict[str, Any]:

@@ -25,7 +25,8 @@ from canter.sources.instances import Maker, require_room_to_evaluate, same_direc
 from canter.sources.machine import needs_of_envs
 from canter.sources.reader import Reader
 from canter.sources.trial import Trial
-from canter.sources.user_code import import_callable, is_import_path, users_code, wrong_family
+from canter.sources.trust import vet_gymnasium_ids
+from canter.sources.user_code import import_callable, import_module, is_import_path, users_code, wrong_family
 from canter.training.experience.envs import Envs
 from canter.training.networks.layers import takes_entries
 from canter.training.spaces.description import describe
@@ -70,10 +71,16 @@ class EnvSource(Source):
                 made = self._maker(**self._one)
                 stack.callback(lambda: getattr(made, "close", bool)())
                 self.interface = reader.read(interface_of(made, use_mask, reader))
-                self.time_limit, self.normalizes_itself = habits.time_limit(made), habits.normalizes_itself(made)
+                self.time_limit, self.normalizes_itself = (
+                    habits.time_limit(made),
+                    habits.normalizes_itself(made),
+                )
                 roomy = replace(self.interface, capacity=max(self.interface.capacity, _ENTITIES_IN_A_TRIAL))
                 made = adopt(made, roomy)
             self.rows_per_env = made._batch_rows
+            self.title = getattr(
+                getattr(made, "spec", None), "id", type(getattr(made, "unwrapped", made)).__name__
+            )
             self._try_out(made, roomy, reader)
 
     def _try_out(self, env: EnvBase, roomy: Interface, reader: Reader) -> None:
@@ -108,8 +115,8 @@ class EnvSource(Source):
         if takes_entries(network, self.interface):
             self.interface = replace(self.interface, by_key=True)
 
-    def reading(self) -> str:
-        return f"The agent {describe(self.interface)}."
+    def reading(self) -> list[str]:
+        return [f"The agent {describe(self.interface)}."]
 
     def needs(self, settings: Any) -> Needs:
         interface = self.interface
@@ -155,7 +162,9 @@ class EnvSource(Source):
 
     def make_batch(self, rows: int, workers: int = 0) -> EnvBase:
         """At least `rows` of the real env."""
-        make_env = functools.partial(_make_one, self._making, self._maker, self.interface, self._exact_rewards)
+        make_env = functools.partial(
+            _make_one, self._making, self._maker, self.interface, self._exact_rewards
+        )
         count = math.ceil(rows / self.rows_per_env)
         if self._sizes_itself:
             count = max(workers, 1)
@@ -228,6 +237,7 @@ def env_source(
     if env == PYTHON_CALLABLE:
         raise UsageError("This run was given its env as a Python callable. Pass that again, as env=.")
     prefix, _, rest = env.partition(":")
+    vet_gymnasium_ids(env, env_args)
     if prefix == "pettingzoo":
         raise wrong_family(f"{env} has several agents", "mappo")
     if prefix in ("openspiel", "tic_tac_toe", "connect_four"):
@@ -244,11 +254,15 @@ def env_source(
         try:
             maker = import_callable(env)
         except UsageError:
-            if prefix not in sys.modules or ids.newest(env) not in gymnasium.registry:  # Or an id without a version.
+            if (
+                prefix not in sys.modules or ids.newest(env) not in gymnasium.registry
+            ):  # Or an id without a version.
                 raise
         else:
             return EnvSource(env, maker, env_args, use_mask, reader)
-    ids.import_registering_module(env_id)
+    module, colon, _ = env_id.partition(":")
+    if colon and module != "ale_py" and env_id not in gymnasium.registry:
+        import_module(module, env)  # Gymnasium would too, but not from the working directory.
     if _is_preprocessed(env_id, env_args, reader):
         return _AtariSource(env, env_args, reader)
     kind = _TwinSource if env in TWINS and not env_args else EnvSource

@@ -131,7 +131,8 @@ def _frames(policy: Policy, collector: FlatCollector, rendered: Any, name: str) 
         black = black and not frame.any()
     if black:
         warnings.warn(
-            f"{name} rendered nothing but black. It may need a display, or another SDL_VIDEODRIVER.", stacklevel=2
+            f"{name} rendered nothing but black. It may need a display, or another SDL_VIDEODRIVER.",
+            stacklevel=2,
         )
 
 

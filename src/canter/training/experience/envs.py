@@ -22,6 +22,7 @@ class Stepping(Experience):
 
     _sums: list[EpisodeLog | RewardScaler]
     _restarts = 0  # How often the running episodes were lost.
+    _closed = False
 
     def _open(self, env: EnvBase) -> None:
         env.set_seed(derive_seed(self._settings.seed, "env"))
@@ -44,7 +45,9 @@ class Stepping(Experience):
                 part.running[:] = 0
 
     def _close(self) -> None:
-        self._collector.env.close()
+        if not self._closed:  # A user's env may count how often it is closed.
+            self._closed = True
+            self._collector.env.close()
 
 
 class Envs(Stepping):

@@ -33,9 +33,13 @@ class Torso(nn.Module):
             raise UsageError("The saved networks start with a torso of your own: give that --network again.")
         self.own = None if network is None else users_module(network, interface)
         self._as_observed = AsObserved(interface) if interface.by_key else None
-        self.encoders = nn.ModuleList(_encoder(shape, features.vector_size) for shape in self._shapes if network is None)
+        self.encoders = nn.ModuleList(
+            _encoder(shape, features.vector_size) for shape in self._shapes if network is None
+        )
         dtypes = [features.dtypes[key] for key in self.in_keys]
-        examples = [torch.zeros(2, *shape, dtype=dtype) for shape, dtype in zip(self._shapes, dtypes, strict=True)]
+        examples = [
+            torch.zeros(2, *shape, dtype=dtype) for shape, dtype in zip(self._shapes, dtypes, strict=True)
+        ]
         self.out_features = self._measure(examples)
 
     def forward(self, *inputs: Tensor) -> Tensor:
@@ -46,7 +50,9 @@ class Torso(nn.Module):
             for value, scale in zip(rows, self._scales, strict=True)
         ]
         if self.own is not None:
-            encoded = (self.own(self._as_observed(*rows)) if self._as_observed else self.own(*rows)).flatten(1)
+            encoded = (self.own(self._as_observed(*rows)) if self._as_observed else self.own(*rows)).flatten(
+                1
+            )
         else:
             vector = rows[0] if self.in_keys[0] == "observation" else None
             parts = [
@@ -70,12 +76,19 @@ class Torso(nn.Module):
 
 def takes_entries(network: Any, interface: Interface) -> bool:
     """Whether the user's network works on a Dict or Tuple observation as it is, and not on the usual features."""
-    if network is None or interface.by_key or not isinstance(interface.padding.space, spaces.Dict | spaces.Tuple):
+    if (
+        network is None
+        or interface.by_key
+        or not isinstance(interface.padding.space, spaces.Dict | spaces.Tuple)
+    ):
         return False
     failures = []
     for by_key in (False, True):
         try:
-            with private_streams(), warnings.catch_warnings(action="ignore"):  # torch warns of a string as an index.
+            with (
+                private_streams(),
+                warnings.catch_warnings(action="ignore"),
+            ):  # torch warns of a string as an index.
                 Torso(replace(interface, by_key=by_key), network)
             return by_key
         except UsageError as error:

@@ -24,7 +24,9 @@ class AsObserved(nn.Module):
         for path, leaf in walk_space(self._space):
             self._leaves[path] = (index := keys.index(interface.observation_codec.key_at(path))), leaf.shape
             if np.any(start := getattr(leaf, "start", 0)):
-                self.register_buffer(f"start_{index}", torch.tensor(np.asarray(start, np.int64)), persistent=False)
+                self.register_buffer(
+                    f"start_{index}", torch.tensor(np.asarray(start, np.int64)), persistent=False
+                )
 
     def forward(self, *entries: Tensor) -> Any:
         def value_at(path: Path) -> Tensor:
@@ -38,7 +40,7 @@ class AsObserved(nn.Module):
 def users_module(network: Callable[..., Any], interface: Interface) -> nn.Module:
     """A copy of a module. A maker is called with nothing, with the env's space, or with its input's size."""
     if isinstance(network, nn.Module):
-        return copy.deepcopy(network).cpu()
+        return copy.deepcopy(network).cpu().float()
     try:
         parameters = list(inspect.signature(network).parameters.values())
     except ValueError:  # A built-in.

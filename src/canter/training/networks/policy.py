@@ -102,7 +102,8 @@ class Policy(nn.Module):
     def _forward_rows(self, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
         step = dict(zip(self.input_keys, inputs, strict=True))
         step |= {
-            key: step[key].long() - start.to(step[key].device) for key, start in self._observation_starts.items()
+            key: step[key].long() - start.to(step[key].device)
+            for key, start in self._observation_starts.items()
         }
         decided = self.decide(step)
         decided |= {

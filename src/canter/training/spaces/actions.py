@@ -5,7 +5,6 @@ import math
 from typing import Any
 
 import numpy as np
-import torch
 from gymnasium import spaces
 
 from canter.core import arrays
@@ -36,7 +35,9 @@ class Actions:
     """
 
     def __init__(self, space: spaces.Space, codec: SpaceCodec, in_parts: bool, version: int) -> None:
-        leaves: dict[Key, Any] = {key: leaf for key, (_, leaf) in zip(codec.keys, walk_space(space), strict=True)}
+        leaves: dict[Key, Any] = {
+            key: leaf for key, (_, leaf) in zip(codec.keys, walk_space(space), strict=True)
+        }
         self._specs = {key: codec.spec[key] for key in leaves}
         self._dtypes = {key: arrays.numpy_dtype(spec.dtype) for key, spec in self._specs.items()}
         boxes = {key: leaf for key, leaf in leaves.items() if self._dtypes[key].kind == "f"}
@@ -60,7 +61,8 @@ class Actions:
 
     def _fit_bounds(self, boxes: list[spaces.Box], version: int) -> None:
         low, high = (
-            np.concatenate([getattr(box, side).ravel() for box in boxes], dtype=np.float64) for side in ("low", "high")
+            np.concatenate([getattr(box, side).ravel() for box in boxes], dtype=np.float64)
+            for side in ("low", "high")
         )
         start, end, bounded = _explored_range(low, high, version)
         self.kind = "continuous" if bounded else "unbounded continuous"
@@ -88,7 +90,9 @@ class Actions:
         if len(counts) > 1 and not self.in_parts:
             choice = np.repeat(np.arange(len(counts)), counts)
             self._siblings = (choice[:, None] == choice).astype(np.float32)
-            self._options_used = np.arange(counts.prod())[:, None] // strides % counts + counts.cumsum() - counts
+            self._options_used = (
+                np.arange(counts.prod())[:, None] // strides % counts + counts.cumsum() - counts
+            )
 
     def __call__(self, action: Array) -> Record:
         """The env's actions for a network's, which is `[rows]` for an index and else `[rows, entries]`."""
@@ -96,7 +100,9 @@ class Actions:
             return {"action": action}
         on_host, record = isinstance(action, np.ndarray), {}
         if self._choice_columns:
-            strides, counts, first = self._digits if on_host else (arrays.like(each, action) for each in self._digits)
+            strides, counts, first = (
+                self._digits if on_host else (arrays.like(each, action) for each in self._digits)
+            )
             if self.in_parts:
                 indices, action = action[:, : len(self.counts)], action[:, len(self.counts) :]
                 indices = indices.astype(np.int64) if on_host else indices.long()
@@ -105,7 +111,9 @@ class Actions:
             record |= self._split(indices + first, self._choice_columns)
         if self._number_columns:
             action = action if self.numbers else action.reshape((len(action), -1))[:, :0]
-            radius, centre, low, high = self._stretch if on_host else (arrays.like(e, action) for e in self._stretch)
+            radius, centre, low, high = (
+                self._stretch if on_host else (arrays.like(e, action) for e in self._stretch)
+            )
             record |= self._split((action * radius + centre).clip(low, high), self._number_columns)
         return record
 
@@ -113,7 +121,9 @@ class Actions:
         record, on_host = {}, isinstance(joined, np.ndarray)
         for key, own in columns.items():
             part = joined[:, own].reshape((joined.shape[0], *self._specs[key].shape))
-            record[key] = part.astype(self._dtypes[key], copy=False) if on_host else part.to(self._specs[key].dtype)
+            record[key] = (
+                part.astype(self._dtypes[key], copy=False) if on_host else part.to(self._specs[key].dtype)
+            )
         return record
 
     def legal(self, options: Array) -> Array:

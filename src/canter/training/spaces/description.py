@@ -27,7 +27,9 @@ def _observed(interface: Any) -> list[str]:
         parts.append(f"{_names([key])} as a {shape} {what}{thinned}, divided by {image.divisor:g}")
     for entities in features.sequences:
         name = _names([entities.prefix or "observation"])
-        parts.append(f"{name} as a set of up to {interface.capacity:,} entities of {entities.width:,} numbers")
+        parts.append(
+            f"{name} as a set of up to {interface.capacity:,} entities of {entities.width:,} numbers"
+        )
     return parts
 
 
@@ -36,7 +38,9 @@ def _acted(interface: Any) -> str:
     if len(actions.counts) == 1:
         parts.append(f"a choice among {actions.counts[0]:,}")
     elif actions.in_parts:
-        parts.append(f"{len(actions.counts):,} choices with a head each ({actions.mask_size:,} options in all)")
+        parts.append(
+            f"{len(actions.counts):,} choices with a head each ({actions.mask_size:,} options in all)"
+        )
     elif actions.counts:
         parts.append(f"one choice among the {actions.size:,} combinations of {len(actions.counts)}")
     if parts and interface.mask_key:
@@ -46,10 +50,14 @@ def _acted(interface: Any) -> str:
         span = f"{(centre - radius).min():g} to {(centre + radius).max():g}"
         beyond = ((high > centre + 2 * radius) | (low < centre - 2 * radius)).any()
         numbers = f"{actions.numbers:,} number{'s' * (actions.numbers > 1)}"
-        parts.append(f"{numbers} with no limit, explored first from {span}" if beyond else f"{numbers} from {span}")
+        parts.append(
+            f"{numbers} with no limit, explored first from {span}" if beyond else f"{numbers} from {span}"
+        )
     return " and ".join(parts)
 
 
 def _names(keys: Iterable[Key]) -> str:
     names = [".".join(key_parts(key)) for key in keys]
-    return ", ".join(names[:_MOST_NAMES]) + f" and {len(names) - _MOST_NAMES} more" * (len(names) > _MOST_NAMES)
+    return ", ".join(names[:_MOST_NAMES]) + f" and {len(names) - _MOST_NAMES} more" * (
+        len(names) > _MOST_NAMES
+    )

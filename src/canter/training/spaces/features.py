@@ -54,7 +54,9 @@ class Features:
         self.images = {key: image for key, image in images.items() if image}
         self.vectors = {key: _Vector(key, spec, spec.shape) for key, spec in rest.items() if not images[key]}
         self.measured_keys = [*self.images, *(key for each in self.sequences for key in each.keys)]
-        self.all_discrete = all(_is_choice(specs[key]) or isinstance(specs[key], Binary) for key in self.vectors)
+        self.all_discrete = all(
+            _is_choice(specs[key]) or isinstance(specs[key], Binary) for key in self.vectors
+        )
 
         # The commonest observation, one flat vector, needs no more than its dtype.
         key, spec = next(iter(specs.items()))
@@ -68,7 +70,9 @@ class Features:
         self.dtypes = {str(key): value.dtype for key, value in example.items()}
         self.nbytes = sum(value.nbytes for value in example.values())  # Of one observation.
         self.vector_size = self.shapes.get("observation", (0,))[0]
-        self.image_scales = {f"image_{index}": 1 / image.divisor for index, image in enumerate(self.images.values())}
+        self.image_scales = {
+            f"image_{index}": 1 / image.divisor for index, image in enumerate(self.images.values())
+        }
 
     def __call__(self, record: Record) -> Record:
         if self._only_key and type(array := record[self._only_key]) is np.ndarray:
@@ -82,10 +86,14 @@ class Features:
             features[f"entities_{index}"] = entities(record)
         for index, (key, spec) in enumerate(self.entries.items()):
             entry = record[key].reshape((record[key].shape[0], *spec.shape))
-            features[f"entry_{index}"] = _floats(entry) if spec.dtype.is_floating_point else _with_common_dtype(entry)
+            features[f"entry_{index}"] = (
+                _floats(entry) if spec.dtype.is_floating_point else _with_common_dtype(entry)
+            )
         if self._legal and self._mask_keys[0] in record:
             flags = [record[key].reshape((record[key].shape[0], -1)) != 0 for key in self._mask_keys]
-            features["action_mask"] = self._legal(flags[0] if len(flags) == 1 else arrays.concatenate(flags, 1))
+            features["action_mask"] = self._legal(
+                flags[0] if len(flags) == 1 else arrays.concatenate(flags, 1)
+            )
         return features
 
     def misfit(self, record: Record) -> Key | None:
@@ -112,7 +120,10 @@ class _Vector:
                     "Observe it as a MultiDiscrete of smaller choices, or as a Box."
                 )
             self.size = size
-            self._columns = np.repeat(np.arange(len(counts)), counts), np.concatenate([np.arange(n) for n in counts])
+            self._columns = (
+                np.repeat(np.arange(len(counts)), counts),
+                np.concatenate([np.arange(n) for n in counts]),
+            )
 
     def __call__(self, array: Array) -> Array:
         if array.ndim != 2:
@@ -130,8 +141,13 @@ class _Entities:
         self.keys = [key for key in specs if key_parts(key)[: len(prefix)] == prefix]
         self.prefix, self._present = prefix, as_key((*prefix, PRESENT))
         self._vectors = {key: _Vector(key, specs[key], specs[key].shape[1:]) for key in self.keys}
-        ranges = [_usual_range(specs[key], vector.size, largest.get(key, 0.0)) for key, vector in self._vectors.items()]
-        self._centre, self._radius = (np.concatenate(side, dtype=np.float32) for side in zip(*ranges, strict=True))
+        ranges = [
+            _usual_range(specs[key], vector.size, largest.get(key, 0.0))
+            for key, vector in self._vectors.items()
+        ]
+        self._centre, self._radius = (
+            np.concatenate(side, dtype=np.float32) for side in zip(*ranges, strict=True)
+        )
         self.width = len(self._centre) - 1
 
     def __call__(self, record: Record) -> Array:
@@ -164,7 +180,9 @@ def _with_common_dtype(array: Array) -> Array:
     if isinstance(array, np.ndarray):
         wider = {"H": np.int32, "I": np.int64, "L": np.int64, "Q": np.int64}.get(array.dtype.char)
         return array.astype(wider) if wider else array
-    longer = {torch.uint16: torch.int32, torch.uint32: torch.int64, torch.uint64: torch.int64}.get(array.dtype)
+    longer = {torch.uint16: torch.int32, torch.uint32: torch.int64, torch.uint64: torch.int64}.get(
+        array.dtype
+    )
     return array.to(longer) if longer else array
 
 

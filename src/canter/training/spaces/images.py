@@ -32,7 +32,9 @@ class Image:
         self._channels = spec.shape.numel() // math.prod(self.sides)
 
         declared = _largest_allowed(spec)
-        self.holds_codes = not spec.dtype.is_floating_point and 0 < largest_seen <= min(_LARGEST_CODE, declared / 8)
+        self.holds_codes = not spec.dtype.is_floating_point and 0 < largest_seen <= min(
+            _LARGEST_CODE, declared / 8
+        )
         if self.holds_codes or largest_seen > declared or (declared >= 2**16 and largest_seen > 1):
             self.divisor = largest_seen
         else:
@@ -43,7 +45,9 @@ class Image:
         if isinstance(spec, Categorical | MultiCategorical) or not spec.shape.numel():
             return None
         if spec.ndim == 2:
-            is_grey = version > 1 and min(spec.shape) >= _SMALLEST_SIDE_OF_FLOATS and _has_pictures_bounds(spec)
+            is_grey = (
+                version > 1 and min(spec.shape) >= _SMALLEST_SIDE_OF_FLOATS and _has_pictures_bounds(spec)
+            )
             fits = is_grey or spec.dtype is torch.uint8
         else:
             fits = spec.ndim == 3 or (spec.ndim == 4 and version > 1)

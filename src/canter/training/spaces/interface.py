@@ -33,7 +33,9 @@ class Interface:
     in_parts: bool = False  # Each choice, and the continuous numbers, have a head of their own.
     by_key: bool = False  # The user's network takes the observation's entries as they are.
     capacity: int = 1  # The most entities in a Sequence.
-    largest: tuple[tuple[Key, float], ...] = ()  # The magnitudes that the first steps showed, which set scales.
+    largest: tuple[
+        tuple[Key, float], ...
+    ] = ()  # The magnitudes that the first steps showed, which set scales.
 
     @cached_property
     def padding(self) -> Padding:
@@ -86,7 +88,9 @@ class Interface:
     @property
     def mask_beside(self) -> Key | None:
         """`mask_key`, unless the observation itself holds the mask."""
-        return self.mask_key if self.mask_key and self.mask_keys[0] not in self.observation_codec.keys else None
+        return (
+            self.mask_key if self.mask_key and self.mask_keys[0] not in self.observation_codec.keys else None
+        )
 
     @cached_property
     def sequences(self) -> list[tuple[str, ...]]:
@@ -114,7 +118,9 @@ class Interface:
     @classmethod
     def from_json(cls, values: Mapping[str, Any]) -> "Interface":
         if (version := values.get("version", 1)) > VERSION:
-            raise UsageError(f"The run's spaces have format {version}, and this canter reads up to {VERSION}. Upgrade canter.")
+            raise UsageError(
+                f"The run's spaces have format {version}, and this canter reads up to {VERSION}. Upgrade canter."
+            )
         built: dict[str, Any] = {name: _build(values[name]) for name in _SPACES}
         built["mask_key"] = values["mask_key"] and _key(values["mask_key"])
         built["largest"] = stored_largest(values)

@@ -39,7 +39,9 @@ class Prepare(EpisodeTransform):
         }
         env._mask_keys, env._array_device = {}, None
         if self._interface.mask_key:
-            specs["action_mask"] = Binary(actions.mask_size, (*rows, actions.mask_size), dtype=arrays.torch_dtype(bool))
+            specs["action_mask"] = Binary(
+                actions.mask_size, (*rows, actions.mask_size), dtype=arrays.torch_dtype(bool)
+            )
             env._mask_keys = {} if actions.in_parts else {"action": "action_mask"}
         env.device, env.observation_spec = None, Composite(specs, shape=rows)
         env.done_spec, env.state_spec = Composite(shape=rows), Composite(shape=rows)

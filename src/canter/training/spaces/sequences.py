@@ -79,7 +79,9 @@ def _columns(sequence: spaces.Sequence, value: Any) -> list[np.ndarray]:
     """Each entry of an entity, for all entities."""
     paths = [path for path, _ in walk_space(sequence.feature_space)]
     try:
-        columns = [pick(value, path) if sequence.stack else [pick(each, path) for each in value] for path in paths]
+        columns = [
+            pick(value, path) if sequence.stack else [pick(each, path) for each in value] for path in paths
+        ]
         return [np.atleast_1d(column) for column in columns]
     except (TypeError, ValueError):
         raise EnvOutputError(f"The env gave {repr(value)[:80]}, which is not in {sequence}.") from None
@@ -88,7 +90,11 @@ def _columns(sequence: spaces.Sequence, value: Any) -> list[np.ndarray]:
 def _blank(space: Any) -> np.ndarray:
     """A value inside the space, for the places that hold no entity."""
     zeros = np.zeros(space.shape, space.dtype)
-    return zeros.clip(space.low, space.high) if isinstance(space, spaces.Box) else zeros + getattr(space, "start", 0)
+    return (
+        zeros.clip(space.low, space.high)
+        if isinstance(space, spaces.Box)
+        else zeros + getattr(space, "start", 0)
+    )
 
 
 def _mapped(space: spaces.Space, change: Any) -> spaces.Space:
