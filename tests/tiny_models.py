@@ -16,6 +16,22 @@ ARCHITECTURES = {
     "llama": _SIZES | _GATED,
     "mistral": _SIZES | _GATED | {"sliding_window": 4},
 }
+# Their caches hold more than keys and values, or they count positions in their own way.
+_LINEAR = {"linear_num_key_heads": 1, "linear_num_value_heads": 2, "linear_key_head_dim": 8}
+_LINEAR |= {"linear_value_head_dim": 8, "head_dim": 16, "layer_types": ["linear_attention", "full_attention"]}
+UNCACHED = {
+    "mamba": {"hidden_size": 16, "num_hidden_layers": 2, "state_size": 4},
+    "qwen3_5_text": _SIZES | _GATED | _LINEAR,
+    "lfm2": _SIZES | _GATED | {"layer_types": ["conv", "full_attention"], "block_multiple_of": 8},
+    "openai-gpt": _SIZES,
+    "bart": {
+        "d_model": 16,
+        "decoder_layers": 1,
+        "decoder_attention_heads": 2,
+        "decoder_ffn_dim": 16,
+        "init_std": 0.3,
+    },
+}
 
 
 def save_model(folder, architecture="gpt2", template=None, spread=0.1, seed=0):
@@ -36,7 +52,7 @@ def save_model(folder, architecture="gpt2", template=None, spread=0.1, seed=0):
         vocab_size=len(WORDS),
         initializer_range=spread,
         **special,
-        **ARCHITECTURES[architecture],
+        **(ARCHITECTURES | UNCACHED | {"bert": _SIZES | _GATED})[architecture],
     )
     with torch.random.fork_rng():
         torch.manual_seed(seed)

@@ -24,7 +24,7 @@ def test_train_then_eval_then_resume(canter, tmp_path):
     summary = json.loads(out)
     assert status == 0
     assert set(summary) == {"run", "backend", "frames", "updates", "train_seconds", "return"}
-    assert (summary["frames"], summary["backend"]) == (256, "fused")
+    assert (summary["frames"], summary["backend"]) == (256, "torch")
     assert "twin" in errors
     assert "normalize_rewards = false" in (tmp_path / summary["run"] / "config.toml").read_text()
     assert set(json.loads(canter(f"eval {summary['run']} --episodes 3 --json")[1])) == {

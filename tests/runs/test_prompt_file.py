@@ -35,7 +35,6 @@ def test_encodings_line_ends_and_blank_lines(tmp_path, encoding, newline):
         b'{"prompt": 3}',
         b'{"prompt": " "}',
         b'{"prompt": []}',
-        b'{"prompt": [{"role": "User", "content": "a"}]}',
         b'{"prompt": [{"role": "user"}]}',
         b'{"prompt": "caf\xe9"}',
         b'{"prompt": "half an emoji \\ud83d"}',

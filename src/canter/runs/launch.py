@@ -20,7 +20,7 @@ from canter.runs.catalogue import algorithm_class, algorithm_name
 from canter.runs.config import RunConfig, read_config_file
 from canter.runs.edits import Edits, stored_settings
 from canter.runs.folder import RunFolder
-from canter.runs.isolation import isolated_run, plain_torch
+from canter.runs.isolation import isolated_run
 from canter.runs.loading import agent_class, with_network
 from canter.runs.objects import arguments_for, bound_arguments, fingerprint
 from canter.runs.planning import fit_to_this_machine, plan_run
@@ -191,7 +191,6 @@ def _built(config: RunConfig, source: Source, network: Any, fresh: bool) -> Iter
     start = Start(settings.init_from, ranks) if fresh and settings.init_from is not None else None
     load_compiler()
     with (
-        plain_torch(),  # Again, since the env's module may have changed a default as it was imported.
         private_streams(settings.seed),
         limited_threads(settings.threads),
         made_algorithm(config.algorithm, settings, source, ranks) as algorithm,

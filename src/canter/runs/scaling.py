@@ -13,6 +13,7 @@ from canter.core.errors import UsageError
 from canter.core.ranks import Ranks, joined_ranks, rank_count
 from canter.core.seeding import derive_seed
 from canter.runs.catalogue import algorithm_class
+from canter.runs.isolation import plain_torch
 from canter.training import OnPolicySettings
 from canter.training.algorithm import Algorithm
 from canter.training.experience.spread import RankEnvs, RayEnvs
@@ -82,9 +83,10 @@ def made_algorithm(name: str, settings: Any, source: Any, ranks: Ranks) -> Itera
     else:
         experience = source.make_experience(settings)
     try:
-        algorithm = algorithm_class(name)(settings, experience)
-        algorithm._begin()
-        yield algorithm
+        with plain_torch():  # Again, since a simulator may have changed a default as it started.
+            algorithm = algorithm_class(name)(settings, experience)
+            algorithm._begin()
+            yield algorithm
     finally:
         experience._close()
 

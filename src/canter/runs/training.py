@@ -13,6 +13,7 @@ from canter.core.errors import DivergedError, UsageError
 from canter.core.process_streams import lent_streams, load_streams, save_streams
 from canter.core.ranks import ALONE, Ranks
 from canter.runs.folder import RunFolder
+from canter.runs.isolation import plain_torch
 from canter.runs.progress import Reporter
 from canter.runs.scaling import own_part, with_other_ranks
 from canter.runs.signals import deferred_interrupts
@@ -111,6 +112,7 @@ class Training:
         policy = self._experience._policy(self.algorithm)
         return copy.deepcopy(policy, {id(policy.interface): policy.interface}).cpu().eval()
 
+    @plain_torch()  # So that the envs it makes change no default for the training that follows.
     def evaluate(self, policy: Any) -> dict[str, Any]:
         return self.ranks.led(
             self._source.evaluate, policy, self._settings.eval_episodes, self._settings.seed

@@ -12,7 +12,9 @@ from canter.core import snapshot
 from canter.core.errors import UsageError
 from canter.objectives.base import LossModule
 from canter.training.experience.envs import Envs
+from canter.training.networks.modes import act_and_learn_alike
 from canter.training.settings.base import EnvSettings
+from canter.training.settings.on_policy import ClipSettings
 
 
 class Algorithm(ABC):
@@ -59,6 +61,8 @@ class Algorithm(ABC):
             raise UsageError(
                 f"{type(self).__name__}.__init__ must call super().__init__, and set self.actor."
             )
+        if isinstance(self.settings, ClipSettings):
+            act_and_learn_alike(getattr(self, "actors", None) or [self.actor])
         self._as_built = {name: value for name, value, _ in self._held() if isinstance(value, int | float)}
         if (ranks := self.experience._ranks).size > 1:
             self._load_weights(

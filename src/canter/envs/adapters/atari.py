@@ -7,6 +7,7 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 
 from canter.core.errors import UsageError, import_extra, suggest
+from canter.core.threads import usable_cores
 from canter.envs.adapters.gym_env import GymWrapper, is_atari_id
 from canter.envs.base import EnvBase
 
@@ -42,6 +43,7 @@ def make_atari(
         raise TypeError("make_atari takes no life_loss_info: use episodic_life.")
     registered = gymnasium.spec(env_id).kwargs
     settings = {name: registered[name] for name in _FROM_THE_ID if name in registered} | kwargs
+    settings.setdefault("num_threads", min(num_envs, usable_cores()))  # ALE would count the host's cores.
     ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)  # No banner for each game.
     shared = dict(VectorEnv.metadata)
     env = ale_py.AtariVectorEnv(

@@ -52,10 +52,11 @@ class BoardPolicy(nn.Module):
             self.head = nn.Sequential(nn.Conv2d(width, planes, 1), nn.LeakyReLU(), nn.Flatten(), last)
 
     def forward(self, observation: Tensor) -> tuple[Tensor, Tensor]:
+        observation = observation.to(self.stem[0].weight.dtype)  # type: ignore[arg-type]
         stream = self.stem(observation.flatten(1) if self._is_dense else observation)
         for block in self.blocks:
             stream = stream + block(stream)
-        output = self.head(stream)
+        output = self.head(stream).float()
         return output[:, :-1], output[:, -1].tanh()
 
     def search(
@@ -72,7 +73,10 @@ class BoardPolicy(nn.Module):
             if settings.rule == "gumbel"
             else PUCT(settings.c_puct, settings.root_noise, temperature=settings.temperature)
         )
-        fuses = self._is_dense and type(self) is BoardPolicy and next(self.parameters()).is_cpu
+        weight = next(self.parameters())
+        fuses = (
+            self._is_dense and type(self) is BoardPolicy and weight.is_cpu and weight.dtype is torch.float32
+        )
         count = settings.simulations if simulations is None else simulations
         evaluator = _FusedBoardPolicy(self) if fuses else self
         return search(game, states, evaluator, count, rule, explore=explore, discount=settings.gamma)

@@ -8,6 +8,7 @@ from canter.core.errors import UsageError
 Message = dict[str, Any]
 
 _USUAL_ROLES = ("system", "developer", "user", "assistant", "tool")
+_SHORT_TEXT = 20
 
 
 def chat_text(tokenizer: Any, messages: list[Message]) -> str:
@@ -40,19 +41,14 @@ def _rendered(tokenizer: Any, messages: list[Message], goes_on: bool = False) ->
 def _require_shown(tokenizer: Any, messages: list[Message], place: int, text: str) -> None:
     """Some templates drop a message without a word, such as one whose role is "User"."""
     message = messages[place]
-    said = {
-        key: value for key, value in message.items() if key != "role" and isinstance(value, str) and value
-    }
-    said = {"content": said["content"]} if "content" in said else said if "role" not in message else {}
+    keys = ["content"] if "content" in message else message.keys() - {"role"}
+    said = {key: message[key] for key in keys if isinstance(message[key], str) and message[key]}
     # A short text may be found by chance, and a template may shorten one. Then only a change to it can tell.
-    if not said or any(len(value) > 20 and value.strip() in text for value in said.values()):
+    if not said or any(len(value.strip()) > _SHORT_TEXT and value.strip() in text for value in said.values()):
         return
-    if "content" not in said:
-        said = dict([max(said.items(), key=lambda item: (item[0] not in ("from", "name"), len(item[1])))])
-    changed = message | {key: f"{value} changed" for key, value in said.items()}
-    if _rendered(tokenizer, messages) != _rendered(
-        tokenizer, [*messages[:place], changed, *messages[place + 1 :]]
-    ):
+    changed = list(messages)
+    changed[place] = message | {key: f"{value} changed" for key, value in said.items()}
+    if _rendered(tokenizer, messages) != _rendered(tokenizer, changed):
         return
     if message.get("role") not in _USUAL_ROLES or "content" not in said:
         raise UsageError(

@@ -20,6 +20,8 @@ _SMALLEST_FOR_ATARI_NET = 36
 class Torso(nn.Module):
     """From the tensors under `in_keys` to `[..., out_features]`, by convolutions or by the user's module."""
 
+    dtype = torch.float32  # Of the weights.
+
     def __init__(self, interface: Interface, network: Any) -> None:
         super().__init__()
         features = interface.features
@@ -37,7 +39,7 @@ class Torso(nn.Module):
         leading = inputs[0].shape[: -len(self._shapes[0])]
         rows = [value.reshape(-1, *shape) for value, shape in zip(inputs, self._shapes, strict=True)]
         rows = [
-            value if scale is None else value.float() * scale
+            value if scale is None else value.to(self.dtype) * scale
             for value, scale in zip(rows, self._scales, strict=True)
         ]
         if self.own is not None:

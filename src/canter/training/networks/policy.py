@@ -31,6 +31,7 @@ class Policy(nn.Module):
 
     mean: Tensor
     deviation: Tensor
+    _dtype = torch.float32  # Of the weights.
 
     def __init__(self, interface: Interface, actor: Actor, normalizes: bool) -> None:
         super().__init__()
@@ -64,13 +65,23 @@ class Policy(nn.Module):
         if self.normalizes:
             standard = _standardized(features["observation"], self.mean, self.deviation)
             features = features | {"observation": standard.float()}
-        encoded, carried = self.actor._encode(features)
-        head, output = self.actor.head, self.actor.head(encoded)
+        cast = {key: x.to(self._dtype) if x.is_floating_point() else x for key, x in features.items()}
+        encoded, carried = self.actor._encode(cast)
+        head, output = self.actor.head, self.actor.head(encoded).float()
+        carried = {key: state.float() for key, state in carried.items()}
         if not explore:
             return {"action": head._mode(output, features.get("action_mask"))} | carried
         step: Record = {key: to_host(tensor) for key, tensor in features.items()}
         drawn = head._draw(to_host(output), step, generator_from_torch())
         return {key: to_tensor(array).to(output.device) for key, array in drawn.items()} | carried
+
+    def _apply(self, *arguments: Any, **options: Any) -> Any:
+        """`to`, `double` and the like all end here."""
+        super()._apply(*arguments, **options)
+        self._dtype = next(self.actor.head.parameters(), torch.empty(0)).dtype
+        if self.actor.torso:
+            self.actor.torso.dtype = self._dtype
+        return self
 
     def _flat_policy(self) -> FlatPolicy:
         """How it explores in a collector, whose env gives `Features`."""

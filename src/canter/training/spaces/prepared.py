@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from canter.core import arrays, snapshot
-from canter.core.errors import EnvOutputError
+from canter.core.errors import DivergedError, EnvOutputError
 from canter.core.jit import kernel
 from canter.core.record import Key, Record
 from canter.core.specs import Binary, Bounded, Categorical, Composite, Unbounded
@@ -58,6 +58,11 @@ class Prepare(EpisodeTransform):
 
     def _step_rows(self, env: EnvBase, record: Record) -> Record:
         step = self._inner_step
+        if (drawn := record["action"]).dtype.char == "f" and _first_non_finite(drawn) >= 0:
+            raise DivergedError(
+                f"The policy has diverged: at frame {self._frames[0] + 1:,} its action is not finite. A run "
+                "keeps its last checkpoint. Try a lower --lr or --max-grad-norm, and check any --network."
+            )
         actions = self._actions(record["action"])
         if self._interface.one_hot_action:
             actions = {
