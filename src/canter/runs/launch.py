@@ -20,7 +20,7 @@ from canter.runs.catalogue import algorithm_class, algorithm_name
 from canter.runs.config import RunConfig, read_config_file
 from canter.runs.edits import Edits, stored_settings
 from canter.runs.folder import RunFolder
-from canter.runs.isolation import isolated_run, plain_torch
+from canter.runs.isolation import isolated_run
 from canter.runs.loading import agent_class, with_network
 from canter.runs.objects import arguments_for, bound_arguments, fingerprint
 from canter.runs.planning import fit_to_this_machine, plan_run
