@@ -203,7 +203,6 @@ def _built(config: RunConfig, source: Source, network: Any, fresh: bool) -> Iter
         source.fit_to_network(getattr(settings, "network", None))
     with (
         same_directory(),
-        plain_torch(),  # Again, since the env's module may have changed a default as it was imported.
         private_streams(settings.seed),
         limited_threads(settings.threads),
         made_algorithm(config.algorithm, settings, source, ranks) as algorithm,
