@@ -7,7 +7,6 @@ import numpy as np
 from benchmarks.harness import Group, Workload
 from canter.core.scan import backward_scan
 from canter.data.samplers.tree import SumTree
-from canter.modules.kernels.activations import TANH, activate
 
 
 def scan(library, shape):
@@ -21,16 +20,10 @@ def sum_tree(library, writes):
     yield functools.partial(tree.set, rows, uniform) if writes else functools.partial(tree.find, uniform)
 
 
-def tanh(library):
-    rng = np.random.default_rng(0)
-    yield functools.partial(activate, rng.random((256, 256), np.float32), rng.random(256, np.float32), TANH)
-
-
 WORKLOADS = [
     Workload("backward scan [64,512]", functools.partial(scan, shape=(64, 512))),
     Workload("backward scan [16,128,16]", functools.partial(scan, shape=(16, 128, 16))),
     Workload("sum tree, find 1,024", functools.partial(sum_tree, writes=False)),
     Workload("sum tree, set 1,024", functools.partial(sum_tree, writes=True)),
-    Workload("tanh [256,256]", tanh),
 ]
 GROUPS = [Group("kernels", None, WORKLOADS, peer=None)]

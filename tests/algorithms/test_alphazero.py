@@ -5,12 +5,10 @@ import pytest
 import torch
 
 import canter
-from canter.algorithms.alphazero import AlphaZeroSettings
 from canter.core.errors import UsageError
 from canter.runs.folder import RunFolder
 from canter.search import TicTacToe, replay
 from canter.training.experience.table import value_targets
-from canter.training.networks.board import Board, BoardPolicy, _FusedBoardPolicy
 from tests.algorithms.building import built
 from tests.search.toy_games import Coins, Corridor, Nim, minimax
 
@@ -45,18 +43,6 @@ def games_lost(agent, side):
         running = game.view(states).legal.any(1)
         lost, total, states = lost + (not ours) * rewards.sum(), total + (~running).sum(), states[running]
     return lost, total
-
-
-def test_the_kernels_give_the_networks_output():
-    policy, observation = (
-        BoardPolicy(AlphaZeroSettings(hidden=(8, 12, 8)), Board((2, 5), 4)),
-        torch.rand(9, 2, 5),
-    )
-    for weight in policy.parameters():
-        torch.nn.init.normal_(weight, std=0.3)
-    torch.testing.assert_close(
-        tuple(map(torch.tensor, _FusedBoardPolicy(policy)(observation.numpy()))), policy(observation)
-    )
 
 
 def test_the_captured_update_is_autograds():

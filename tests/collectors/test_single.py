@@ -99,15 +99,14 @@ def test_warm_up_batches_are_random_and_have_the_policys_keys():
     assert [values(batch, "extra") for batch in batches] == [[0] * 4, [0] * 4, [1, 2, 1, 2]]
 
 
-def test_a_fused_policy_writes_what_the_module_does():
+def test_a_captured_policy_writes_what_the_module_does():
     policy = gaussian_actor()
     mode = ExplorationType.DETERMINISTIC
-    fused = Collector(pendulum, policy, frames_per_batch=6, exploration_type=mode)
+    captured = Collector(pendulum, policy, frames_per_batch=6, exploration_type=mode)
     plain = Collector(pendulum, lambda data: policy(data), frames_per_batch=6, exploration_type=mode)
-    assert fused._rollouts._fused() is not None
-    fused.set_seed(0)
+    captured.set_seed(0)
     plain.set_seed(0)
-    batch = take(fused)
+    batch = take(captured)
     assert_same(batch, take(plain), rtol=1e-4, atol=1e-5)
     torch.testing.assert_close(batch["action"], batch["loc"].tanh())
 

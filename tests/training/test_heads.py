@@ -9,15 +9,17 @@ from gymnasium import spaces
 from tensordict import TensorDict
 
 from canter.core.errors import UsageError
-from canter.modules.kernels.draws import choose, epsilon_greedy
 from canter.training import Actor, CategoricalHead, EnvSettings, GaussianHead, SquashedHead, TanhHead
 from canter.training.networks.acting import Acting
+from canter.training.networks.heads import QValueHead, gumbel_choice
 from canter.training.networks.policy import Policy
 from canter.training.spaces.interface import Interface
 
 
 def make_actor(head, masked=False):
-    actions = spaces.Discrete(5) if isinstance(head, CategoricalHead) else spaces.Box(-1, 1, (5,))
+    actions = (
+        spaces.Discrete(5) if isinstance(head, CategoricalHead | QValueHead) else spaces.Box(-1, 1, (5,))
+    )
     interface = Interface(spaces.Box(-9, 9, (4,)), actions, "action_mask" if masked else None)
     return Actor(EnvSettings(hidden=(16,), device="cpu"), interface, head)
 
@@ -54,10 +56,9 @@ def test_categorical_draws_follow_the_softmax(legal):
 
 
 def test_extreme_draws_never_choose_an_impossible_action():
-    logits = np.tile(np.float32([5, -np.inf, 0.1, 0.3, -1e30, 9]), (2, 1))
-    mask = np.tile([False, True, True, True, True, False], (2, 1))
-    action, _ = choose(logits, mask, np.array([0, np.nextafter(1, 0)]))
-    assert action.tolist() == [2, 3]
+    logits = torch.tensor([-math.inf, 0.1, -1e30])
+    highest = float(np.nextafter(np.float32(1), 0))
+    assert gumbel_choice(logits, torch.tensor([highest, 0, highest])) == 1
 
 
 @pytest.mark.parametrize("squashed", [False, True])
@@ -108,13 +109,8 @@ def test_a_row_that_allows_nothing_is_left_unmasked():
     )
 
 
-def test_bad_inputs_are_named():
-    actor, record = make_actor(CategoricalHead()), observations(3)
-    with pytest.raises(UsageError, match=r"bool of shape \[3, 5\]"):
-        draw(actor, record | {"action_mask": np.ones((2, 5), bool)})
-    record["observation"][2, 0] = np.nan
-    with pytest.raises(UsageError, match="logits in row 2"):
-        draw(actor, record)
+def test_a_head_of_the_wrong_kind_is_named():
+    actor = make_actor(CategoricalHead())
     with pytest.raises(UsageError, match="GaussianHead cannot give this env's discrete"):
         Actor(EnvSettings(device="cpu"), actor._interface, GaussianHead())
 
@@ -144,9 +140,12 @@ def test_an_agent_explores_with_the_noise_that_it_trained_with(train):
     ],
 )
 def test_epsilon_greedy_spreads_over_the_legal_actions(mask, epsilon, expected):
-    scores = np.tile(np.array([0, 2, 3, 1], "f"), (20_000, 1))
-    mask = None if mask is None else np.tile(np.array(mask, bool), (20_000, 1))
+    head, step = QValueHead(epsilon), {"random": torch.rand(20_000, 5)}
+    head._actions = 4
+    if mask is not None:
+        step["action_mask"] = torch.tensor(mask, dtype=torch.bool).expand(20_000, 4)
     shares = (
-        np.bincount(epsilon_greedy(scores, mask, epsilon, np.random.default_rng(0)), minlength=4) / 20_000
+        head._draw(torch.tensor([0.0, 2, 3, 1]).expand(20_000, 4), step)["action"].bincount(minlength=4)
+        / 20_000
     )
     np.testing.assert_allclose(shares, expected, rtol=0.06)

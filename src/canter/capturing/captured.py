@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from canter.capturing.recording.arguments import leaves_of
+from canter.capturing.recording.frames import library_of
 from canter.capturing.recording.monitor import without_collection
 from canter.capturing.recording.recorder import Recording
 from canter.capturing.recording.state import Slot
@@ -49,6 +50,8 @@ class Captured:
         self._problems: list[Problem] = []
         self._calls = self._recordings = self._unsettled = 0
         self._next_audit, self._change = 2, ""
+        self._is_quiet = self._is_off = False
+        self._served: Plan | None = None  # The plan that was last replayed, if it is kept.
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         is_transformed = torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active()
@@ -68,9 +71,12 @@ class Captured:
                     if not plan.is_current():
                         self._forget(plan, form)
                         break
-                    if self._calls >= self._next_audit:
+                    if plan.needs_audits and self._calls >= self._next_audit:
                         return self._record(args, kwargs, audited=plan)
-                    return plan.run(leaves) if plan.bind(leaves) else self._plainly(_OVERLAP, args, kwargs)
+                    if not plan.bind(leaves):
+                        return self._plainly(_OVERLAP, args, kwargs)
+                    self._served = plan
+                    return plan.run(leaves)
             for conditions, problem in self._refusals.get(form, ()):
                 if meets(conditions, leaves):
                     return self._plainly(problem, args, kwargs)
@@ -108,7 +114,7 @@ class Captured:
 
     def _record(self, args: Any, kwargs: dict[str, Any], audited: Plan | None = None) -> Any:
         leaves = leaves_of(args, kwargs, self._inputs)
-        if os.environ.get("CANTER_CAPTURE") == "0" or _is_elsewhere(leaves):
+        if self._is_off or os.environ.get("CANTER_CAPTURE") == "0" or _is_elsewhere(leaves):
             return self.__wrapped__(*args, **kwargs)
         if not audited and self._recordings >= _RECORDINGS + self._calls // _CALLS_FOR_A_RECORDING:
             cause = self._change or "its arguments keep taking new shapes, ints or strings"
@@ -160,6 +166,7 @@ class Captured:
         recording.undo()
         if not recording.unsettled:
             self._plans.setdefault(form, []).append(plan)
+            self._served = plan
         if sum(map(len, self._plans.values())) > _MOST_PLANS:
             del self._plans[next(iter(self._plans))]
         if len(self._programs) > _MOST_PLANS:
@@ -178,9 +185,9 @@ class Captured:
             raise UsageError(self._message(problem))
         if problem not in self._problems:
             self._problems.append(problem)
-            if problem.remedy and len(self._problems) == 1:
+            if problem is _HIDDEN or (problem.remedy and len(self._problems) == 1 and not self._is_quiet):
                 frame, level = sys._getframe(), 1
-                while frame.f_code.co_filename == __file__ and frame.f_back:
+                while library_of(frame.f_code.co_filename) == "capture" and frame.f_back:
                     frame, level = frame.f_back, level + 1
                 warnings.warn(f"{self._message(problem)} It runs as plain torch.", stacklevel=level)
 
@@ -218,13 +225,19 @@ _HIDDEN = Problem(
 )
 
 
-def _form(leaves: Leaves) -> tuple[Any, ...]:
-    modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch.get_default_dtype()
-    casts = torch._C._is_any_autocast_enabled() and (
-        torch.get_autocast_dtype("cpu"),
-        torch.get_autocast_dtype("cuda"),
+def modes() -> tuple[Any, ...]:
+    """torch's switches that change what a call does."""
+    return (
+        torch.is_grad_enabled(),
+        torch.is_inference_mode_enabled(),
+        torch.get_default_dtype(),
+        torch._C._is_any_autocast_enabled() and tuple(map(torch.get_autocast_dtype, ("cpu", "cuda"))),
+        torch._C._len_torch_dispatch_stack(),
     )
-    return *leaves.form, *modes, casts
+
+
+def _form(leaves: Leaves) -> tuple[Any, ...]:
+    return *leaves.form, *modes()
 
 
 def _is_elsewhere(leaves: Leaves) -> bool:

@@ -14,7 +14,7 @@ from canter.collectors.weights import weights_of
 from canter.core import arrays
 from canter.core.errors import UsageError
 from canter.core.policy import as_flat_policy
-from canter.core.record import FlatPolicy, Record, as_keys, next_key
+from canter.core.record import FlatPolicy, Record, next_key
 from canter.core.seeding import derive_seed
 from canter.envs.base import EnvBase
 from canter.envs.batched import EnvCreator, MakeEnv
@@ -65,6 +65,7 @@ class Rollouts:
         ]
         self._streams = _Streams({device for device in devices if device and device.type == "cuda"})
         self._idle_outputs: Record | None = None
+        self._captured: Any = None
 
     def collect(
         self,
@@ -104,21 +105,14 @@ class Rollouts:
         device = self._policy_device
         if isinstance(self.policy, torch.nn.Module):
             device = device or next((tensor.device for tensor in self.policy.parameters()), None)
-            if device == _CPU and self.env._array_device is None and (fused := self._fused()):
-                return fused
+            if device == _CPU and self.env._array_device is None:
+                if self._captured is None or self._captured.policy is not self.policy:
+                    # Workers that act at random start sooner without it.
+                    from canter.collectors.captured import CapturedPolicy
+
+                    self._captured = CapturedPolicy(self.policy, self.env)
+                return self._captured
         return as_flat_policy(self.policy, self.env, None if device == (self.env.device or _CPU) else device)
-
-    def _fused(self) -> FlatPolicy | None:
-        from canter.modules.kernels.policy import (
-            fuse_policy,  # Workers that act at random start sooner without it.
-        )
-
-        actions = self.env.action_keys
-        if hasattr(self.policy, "out_keys"):
-            return fuse_policy(self.policy) if set(actions) <= set(as_keys(self.policy.out_keys)) else None
-        if len(actions) == 1 and "observation" in self.env.observation_keys:
-            return fuse_policy(self.policy, action_key=actions[0])
-        return None
 
     def _warm_up_policy(self) -> FlatPolicy:
         """Random actions, and zeros for the policy's other outputs, so that all batches have the same keys."""

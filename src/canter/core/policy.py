@@ -117,25 +117,31 @@ def as_flat_policy(
         return env._random_policy(policy._specs())
     if not callable(policy):
         raise TypeError(f"A policy is a module or another callable, not a {type(policy).__name__}.")
-    call = _on_tensordicts(policy, env) if takes_tensors(policy) else policy
-    action_keys = env.action_keys
+    call, action_keys = on_tensordicts(policy, env), env.action_keys
 
     def act(record: Record) -> Record:
         data = env._pack_record({key: array for key, array in record.items() if key not in action_keys})
-        if device is not None:
-            data = data.to(device)
+        return env._unpack_record(call(data if device is None else data.to(device)))
+
+    return act
+
+
+def on_tensordicts(policy: Any, env: Host) -> Callable[[TensorDictBase], TensorDictBase]:
+    """`policy` as a function that returns a TensorDict with the actions of `env`."""
+    call, action_keys = _on_tensors(policy, env) if takes_tensors(policy) else policy, env.action_keys
+
+    def act(data: TensorDictBase) -> TensorDictBase:
         result = call(data)
         if result is not None and not isinstance(result, TensorDictBase):
             raise TypeError(
                 f"The policy was given a TensorDict and returned a {type(result).__name__}. Write the action into "
                 "the TensorDict and return that, or wrap the function in tensordict.nn.TensorDictModule."
             )
-        acted = env._unpack_record(data if result is None else result)
+        acted = data if result is None else result
         for key in action_keys:
-            if key not in acted:
-                raise UsageError(
-                    f"The policy wrote no {key!r}: its result holds {list(acted)}. Check its out_keys."
-                )
+            if acted.get(key, None) is None:
+                held = list(acted.keys(True, True))
+                raise UsageError(f"The policy wrote no {key!r}: its result holds {held}. Check its out_keys.")
         return acted
 
     return act
@@ -153,8 +159,8 @@ def _inputs(module: torch.nn.Module) -> Mapping[str, inspect.Parameter]:
     return inspect.signature(getattr(module, "_orig_mod", module).forward).parameters
 
 
-def _on_tensordicts(module: Any, env: Host) -> Callable[[TensorDictBase], TensorDictBase]:
-    available = env.observation_keys
+def _on_tensors(module: Any, env: Host) -> Callable[[TensorDictBase], TensorDictBase]:
+    available, action_keys = env.observation_keys, env.action_keys
     required = [name for name, parameter in _inputs(module).items() if parameter.default is parameter.empty]
     in_keys: Sequence[Key]
     if required and all(name in available for name in required):
@@ -174,7 +180,7 @@ def _on_tensordicts(module: Any, env: Host) -> Callable[[TensorDictBase], Tensor
         if isinstance(outputs, TensorDictBase):
             return data.update(outputs)
         for key, action in zip(
-            env.action_keys, outputs if isinstance(outputs, tuple) else (outputs,), strict=True
+            action_keys, outputs if isinstance(outputs, tuple) else (outputs,), strict=True
         ):
             data.set(key, action)
         return data

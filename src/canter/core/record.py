@@ -58,6 +58,11 @@ def sibling_key(key: Key, name: str) -> Key:
     return name if isinstance(key, str) else (*key[:-1], name)
 
 
+def with_own_carried(acted: Record) -> Record:
+    """With copies of what a policy carries under "next", which must outlast its following call."""
+    return {key: array.copy() if key[0] == "next" else array for key, array in acted.items()}
+
+
 def to_array(tensor: torch.Tensor) -> Array:
     """A NumPy view of `tensor`; the tensor itself where NumPy cannot hold its device, dtype or gradient."""
     if not tensor.is_cpu or tensor.dtype is torch.bfloat16:

@@ -1,6 +1,8 @@
 """Calls whatever judges positions, and gives the search plain arrays."""
 
 import contextlib
+import functools
+import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -9,10 +11,9 @@ import numpy as np
 import torch
 from torch import nn
 
+from canter.capturing.pinned import OnArrays
 from canter.core.arrays import to_host
 from canter.core.errors import UsageError
-from canter.modules.kernels.layers import why_not_fusable
-from canter.modules.kernels.mlp import FusedMLP
 from canter.search.game import LONGEST_GAME, Game, View, random_moves
 
 Evaluation = Callable[[np.ndarray, View], tuple[np.ndarray, np.ndarray]]
@@ -67,18 +68,38 @@ def _evaluation(evaluator: Any, game: Game, discount: float, device: Any) -> Eva
 
 def _on_arrays(evaluator: Any, device: Any) -> Callable[[np.ndarray], Any]:
     if isinstance(evaluator, nn.Module):
-        layers = list(evaluator) if type(evaluator) is nn.Sequential else []
-        if (
-            layers
-            and type(layers[0]) is nn.Flatten
-            and not why_not_fusable(rest := nn.Sequential(*layers[1:]))
-        ):
-            fused = FusedMLP(rest, pinned=True)
-            return lambda observation: fused.forward(observation.reshape(len(observation), -1))
         device = device or next((weight.device for weight in evaluator.parameters()), "cpu")
+        if str(device) == "cpu" and _is_dense(evaluator):
+            return _captured(evaluator, threading.get_ident())
     if device is None:
         return evaluator
     return torch.no_grad()(lambda observation: evaluator(torch.from_numpy(observation).to(device)))
+
+
+def _is_dense(network: nn.Module) -> bool:
+    """Whether it has linear layers and no convolution, so that most of its time is torch's overhead."""
+    kinds = {type(module) for module in network.modules()}
+    return nn.Linear in kinds and kinds.isdisjoint((nn.Conv1d, nn.Conv2d, nn.Conv3d))
+
+
+@functools.lru_cache(maxsize=4)
+def _captured(network: nn.Module, thread: int) -> Callable[[np.ndarray], Any]:
+    """Kept from search to search. The number of running games varies, so it is rounded up, by at most a quarter."""
+
+    @torch.no_grad()
+    def judge(inputs: dict[str, Any]) -> dict[int, Any]:
+        output = network(inputs["observation"])
+        parts = output if isinstance(output, tuple | list) else [output]
+        return {place: torch.as_tensor(part).float() for place, part in enumerate(parts)}
+
+    def call(observation: np.ndarray) -> list[np.ndarray]:
+        step = 1 << max(len(observation).bit_length() - 3, 0)
+        return list(
+            captured.padded({"observation": observation}, -(-len(observation) // step) * step).values()
+        )
+
+    captured = OnArrays(judge, is_quiet=True)
+    return call
 
 
 def _logits_and_values(output: Any, rows: int, actions: int) -> tuple[np.ndarray, np.ndarray]:

@@ -11,7 +11,7 @@ from canter.core.record import Record, wrap
 from canter.objectives.keys import MASK_KEY
 from canter.objectives.value import GAE
 from canter.objectives.value.functional import vtrace_advantage_estimate
-from canter.training.networks.acting import Forward, evaluating
+from canter.training.networks.acting import Outputs, evaluating
 from canter.training.networks.critics import Critic
 from canter.training.rows import Rows
 
@@ -29,24 +29,23 @@ class Advantages:
 
     def __init__(self, critic: Critic, gamma: float, lmbda: float) -> None:
         self._actor = vars(critic)["_actor"]
-        self._values = Forward(self._actor, critic, critic._further)
+        self._values = Outputs(self._actor, critic, critic._further)
         self._gae = GAE(gamma=gamma, lmbda=lmbda, value_network=None)
         self.explained_variance = 0.0
 
     def __call__(self, batch: Record) -> Record:
         done = batch["next", "done"]
-        value = self._values.over(batch).reshape(done.shape)
+        value = self._values(batch).reshape(done.shape)
         # A step's next value is the following step's own, except where the episode or the batch ends.
         next_value, ends = np.roll(value, -1, -2), done[..., 0].copy()
         ends[..., -1] = True
         ends |= "view" in batch  # A team's next view still has the agents that were cut short.
-        next_value[ends] = self._values.over(batch, following=ends)
+        next_value[ends] = self._values(batch, following=ends)
         if POLICY_VERSION in batch:
             batch = batch | self._corrected(batch, value, next_value)
         else:
-            steps: Record = {"state_value": value, ("next", "state_value"): next_value} | {
-                k: batch[k] for k in _OUTCOME
-            }
+            steps: Record = {key: batch[key] for key in _OUTCOME}
+            steps["state_value"], steps["next", "state_value"] = value, next_value
             estimates = self._gae(wrap(steps, done.shape[:-1]))
             batch = batch | {key: estimates[key].numpy() for key in self._gae.out_keys}
         advantage, target = (batch[key][batch.get(MASK_KEY, ...)] for key in self._gae.out_keys)

@@ -11,7 +11,6 @@ from canter.core.record import Key, Record, next_key
 from canter.core.seeding import derive_seed
 from canter.data import PrioritizedSampler
 from canter.data.samplers.episodes import DONE, TRAJ_IDS
-from canter.modules.kernels.draws import epsilon_greedy
 from canter.training.buffer import StepBuffer
 from canter.training.experience.envs import Envs
 from canter.training.settings.off_policy import ROUNDING
@@ -109,5 +108,5 @@ class Replay:
         if hold > 1:  # The same draws until the hold is over, and no state to save.
             rng = np.random.default_rng([self._settings.seed, envs.frames // (hold * shape[0])])
         if envs.interface.discrete:
-            return {"action": epsilon_greedy(np.zeros(shape, np.float32), step.get("action_mask"), 1.0, rng)}
+            return {"action": (rng.random(shape) + step.get("action_mask", 0)).argmax(1)}
         return {"action": rng.uniform(-1, 1, shape).astype(np.float32)}

@@ -12,7 +12,7 @@ from canter.objectives.keys import MASK_KEY
 from canter.objectives.ppo import DEVIATION_FLOOR
 from canter.objectives.statistics import standardized
 
-_ROWS_AT_ONCE = 512
+ROWS_AT_ONCE = 256
 _KEPT_OF_NEXT = ("observation", "reward", "done", "terminated")
 
 
@@ -42,9 +42,7 @@ class Rows:
 
     def chunks(self, rows: np.ndarray) -> Iterator[Record]:
         """Those rows a few at a time, so that a rollout of images never lies in memory as floats."""
-        return (
-            self.take(rows[start : start + _ROWS_AT_ONCE]) for start in range(0, len(rows), _ROWS_AT_ONCE)
-        )
+        return (self.take(rows[start : start + ROWS_AT_ONCE]) for start in range(0, len(rows), ROWS_AT_ONCE))
 
 
 def minibatches(

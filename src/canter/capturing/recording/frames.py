@@ -26,6 +26,12 @@ def library_of(file: str) -> str:
     return next((_FOLDERS[folder] for folder in Path(file).parents if folder in _FOLDERS), "")
 
 
+@functools.cache
+def is_users(file: str) -> bool:
+    """Whether it belongs neither to those libraries nor to canter."""
+    return not library_of(file) and Path(__file__).parents[2] not in Path(file).parents
+
+
 def unhooked(function: _Function) -> _Function:
     """Without the profiling hook, which would double its time. From Python 3.12 on, switching costs more than that."""
 

@@ -18,7 +18,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from canter.capturing.recording.arrays import watched
-from canter.capturing.recording.frames import library_of, unhooked, users_line
+from canter.capturing.recording.frames import is_users, library_of, unhooked, users_line
 from canter.capturing.recording.numbers import Numbers, Symbol, call_torch, is_unknown
 from canter.capturing.recording.optimizers import Groups, Step, formula_for
 from canter.capturing.recording.state import Slot, Watch
@@ -60,6 +60,7 @@ class Monitor(TorchFunctionMode):
             int, tuple[Any, Tensor, str]
         ] = {}  # What `.numpy()` gave, of which tensor, and where.
         self._grown: dict[int, tuple[Any, str]] = {}  # The lists that grew, and where.
+        self.ran_users_code = False  # Only that can hide state from the watch.
         self._stepping: Any = None
         self._skipped: tuple[FrameType, Callable[[], None]] | None = None
 
@@ -188,6 +189,7 @@ class Monitor(TorchFunctionMode):
             with self._skipping(frame, lambda: None):
                 pass
         else:
+            self.ran_users_code = self.ran_users_code or is_users(code.co_filename)
             self.watch.enter(frame)
 
     @contextlib.contextmanager

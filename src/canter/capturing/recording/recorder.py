@@ -146,7 +146,7 @@ class Recording:
         self._find_stores(recipes)
         self._check_python(recipes, drew)
         self._check_tensors(recipes)
-        self.form, tensors = recipes.form, recipes.tensors
+        self.form, self.has_formulas, tensors = recipes.form, bool(recipes.formulas), recipes.tensors
         if not self.problem:
             self.outputs: list[View] = [self.tape.view(tensor) for tensor in tensors]
             self.gradients = self._new_gradients()

@@ -103,7 +103,7 @@ class Tape(TorchDispatchMode):
         self.adopt: Callable[[Tensor], Tensor | None] = lambda _: None  # Knows the memory of NumPy's arrays.
         self.lasting: Callable[[], Iterable[Any]] = tuple  # Objects from before the call.
         self.problem: Problem | None = None
-        self.went_backward = False
+        self.went_backward = self.saw_gradients = False
         self.pauses = 0  # While above 0, nothing is noted.
         self._numbers: dict[int, int] = {}
         self._derived: dict[int, Any] = {}
@@ -148,6 +148,7 @@ class Tape(TorchDispatchMode):
     def meet(self, tensor: Tensor, for_gradient: bool = False) -> None:
         """Remembers how a tensor from before the call stands, the first time that it is seen."""
         key = id(tensor)
+        self.saw_gradients |= for_gradient
         if (key in self._derived and self._derived[key]() is tensor) or not self._is_plain(tensor):
             return
         if key in self.outsiders or self.buffers[self.view(tensor).buffer].is_outside:

@@ -16,8 +16,8 @@ _grad = operator.attrgetter("grad")
 class Gradients:
     def __init__(self, recording: Recording, used: set[int]) -> None:
         tape = recording.tape
-        self._weights = [weight for weight, _ in tape.gradients.values()]
-        self._kinds = [type(gradient) for _, gradient in tape.gradients.values()]
+        seen = list(tape.gradients.values()) if tape.went_backward or tape.saw_gradients else []
+        self._weights, self._kinds = [weight for weight, _ in seen], [type(gradient) for _, gradient in seen]
         found: list[tuple[Tensor, Tensor, Any]] = [
             (w, g, tape.buffer_of(g))
             for w, g in tape.gradients.values()
@@ -43,9 +43,10 @@ class Gradients:
         self._tensors: list[Tensor] = []
         self._storages: list[int] = []
         self._holders: Any = None
+        self.changes = bool(recording.gradients)  # Whether a call leaves other `.grad`s than it found.
 
     def stand_as_recorded(self) -> bool:
-        if list(map(type, map(_grad, self._weights))) != self._kinds:
+        if self._weights and list(map(type, map(_grad, self._weights))) != self._kinds:
             return False
         return not (self._fixed or self.accumulated) or (
             all(weight.grad is gradient for weight, gradient in self._fixed)

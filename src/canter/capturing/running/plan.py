@@ -16,7 +16,7 @@ from canter.capturing.recording.trees import Leaves
 from canter.capturing.running.gradients import Gradients
 from canter.capturing.running.graphs import Graphed, on_device
 from canter.capturing.running.guard import Guard
-from canter.capturing.running.program import Memory, Program
+from canter.capturing.running.program import MachineCode, Memory, Program
 from canter.capturing.running.runtime import runtime, words
 from canter.capturing.views import View
 
@@ -44,13 +44,15 @@ class Plan:
         self._feeds = [(formula, tensor.numpy()) for formula, tensor in recording.numbers.feeds]
         self._arguments, self._has_arrays = len(given.tensors), bool(given.arrays)
         self._readers = [self._reader(recording, place) for place in range(len(recording.outputs))]
+        self._outputs, self._has_formulas = recording.outputs, recording.has_formulas
+        self.needs_audits = recording.monitor.ran_users_code
         slots = {slot: value for slot, value in watch.slots.items() if slot not in given.slots}
         sizes = [(container, len(keys)) for container, keys in watch.sizes.values()]
         self.guard = Guard(slots, sizes, list(watch.digests.values()))
 
         used, written = tape.used_buffers() | {view.buffer for view in kept}, tape.written_buffers()
-        self._gradients = Gradients(recording, used)
-        self._passing = [*range(self._arguments), *self._gradients.accumulated]
+        self.gradients = Gradients(recording, used)
+        self._passing = [*range(self._arguments), *self.gradients.accumulated]
         lasting = sorted(i for i in used - set(self._passing) if tape.buffers[i].is_outside)
         tensors = [bytes_of(storage) if i in lasting else None for i, storage in enumerate(tape.storages)]
         self._memory = memory = program.memory(tensors)
@@ -90,7 +92,7 @@ class Plan:
 
     def suits(self, leaves: Leaves) -> bool:
         """Whether the function would take the same branches as when it was recorded."""
-        return meets(self._conditions, leaves) and self._gradients.stand_as_recorded()
+        return meets(self._conditions, leaves) and self.gradients.stand_as_recorded()
 
     def is_current(self) -> bool:
         is_in_place = list(map(_pointer, self._tensors)) == self._pointers
@@ -115,8 +117,8 @@ class Plan:
         tensors = list(map(as_tensor, leaves.tensors)) if self._has_arrays else leaves.tensors
         memory.tensors[: self._arguments] = tensors
         memory.table[: self._arguments] = list(map(_pointer, tensors))
-        if self._gradients.accumulated:
-            self._gradients.bind(memory)
+        if self.gradients.accumulated:
+            self.gradients.bind(memory)
         spans, fresh, count, table = self._overlap
         return not self._clashes(spans, count if is_first else fresh, count, table)
 
@@ -125,7 +127,7 @@ class Plan:
         memory, seconds = self._memory, self.seconds
         for formula, array in self._feeds:
             array[()] = formula(leaves.numbers)
-        self._gradients.install(memory)
+        self.gradients.install(memory)
         torch._C._increment_version(self._written)  # So that autograd notices weights changing under a graph.
         for place in self._written_arguments:
             torch._C._increment_version([memory.tensors[place]])
@@ -142,6 +144,25 @@ class Plan:
             scheduler.step()
         self.calls += 1
         return self._result(tensors, leaves)
+
+    def borrowed(self) -> Any:
+        """The result on the plan's own memory, if `replay` is all that a call with the last one's numbers needs."""
+        needs_python = self._stores.entries or self._stores.slots or self._schedulers or self._has_formulas
+        if needs_python or self._passing or self.gradients.changes or type(self.program) is not Program:
+            return None
+        return self._result([self.program.reader(view)(self._memory) for view in self._outputs], Leaves())
+
+    def replay(self) -> None:
+        if self._written:
+            torch._C._increment_version(self._written)
+        for piece in self.program.pieces:
+            piece(self._memory)
+
+    def as_call(self) -> tuple[int, ...] | None:
+        """`replay` as the address of a C function and its arguments, if it is no more. That gives 0 unless it fails."""
+        pieces = self.program.pieces
+        is_one_call = len(pieces) == 1 and isinstance(pieces[0], MachineCode) and not self._written
+        return pieces[0].as_call(self._memory) if is_one_call else None
 
 
 def meets(conditions: Sequence[Any], leaves: Leaves) -> bool:

@@ -16,7 +16,7 @@ from canter.capturing.lowering.statements import Failure, InTorch, Statement
 from canter.capturing.recording.tape import flat, is_random, name_of
 from canter.capturing.running import machine
 from canter.capturing.running.arena import place
-from canter.capturing.running.runtime import run_together, runtime, words
+from canter.capturing.running.runtime import address_of, run_together, runtime, words
 from canter.capturing.views import Buffer, Call, View, mapped, views_in
 
 # In rough nanoseconds: the least kernel that is worth sharing, and the least sum of those worth waking a thread for.
@@ -167,6 +167,10 @@ class MachineCode:
         if code:
             kind, message, position = self._failures[code // 256][code % 256 - 1]
             raise kind(f"{message}, at {self._places[position]}")
+
+    def as_call(self, memory: Memory) -> tuple[int, ...] | None:
+        call = address_of(self._run), self._address, self._count, memory.table_address, 0, 1
+        return None if self._is_shared else call
 
     def __str__(self) -> str:
         threads = torch.get_num_threads() if self._is_shared else 1

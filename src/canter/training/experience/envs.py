@@ -63,7 +63,7 @@ class Envs(Stepping):
     def follow(self, actor: Any, steps: int) -> None:
         """Let `actor` act in the envs, for that many `steps` of each in a batch. Call it once, in `__init__`."""
         self._steps = steps
-        self._acting = Acting(actor, self.rng, captured=self._settings.backend == "fused")
+        self._acting = Acting(actor, self.rng)
         if actor.memory:
             self._collector.env.append_transform(InitTracker()).append_transform(
                 actor.memory.make_tensordict_primer()

@@ -55,7 +55,7 @@ class Team(Stepping):
     def follow(self, actors: Sequence[Any], steps: int) -> None:
         """As `Envs.follow`, with one actor for each group."""
         self._actors, self._steps = actors, steps
-        self._acting = [Acting(actor, self.rng, self._settings.backend == "fused") for actor in actors]
+        self._acting = [Acting(actor, self.rng) for actor in actors]
 
     def collect(self) -> list[Record]:
         """For each group a batch like that of `Envs.collect`, of shape `[envs, agents, steps, ...]`.

@@ -1,78 +1,89 @@
 """Running an actor, or layers on its features, on NumPy arrays and without gradients."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 
-from canter.capturing import capture
 from canter.core.arrays import to_host
-from canter.core.record import Record, next_key, to_tensor
-from canter.modules.kernels.layers import why_not_fusable
-from canter.modules.kernels.mlp import FusedMLP
-from canter.training.rows import Rows
+from canter.core.record import Record, next_key, to_tensor, with_own_carried
+from canter.training.rows import ROWS_AT_ONCE, Rows
+
+_UNCHANGED = contextlib.nullcontext()
 
 
-class Forward:
-    """`layers` on the actor's features and the entries `further`: as kernels if that is all one plain MLP."""
+class Outputs:
+    """What `layers` make of the actor's features and the entries `further`, for a whole batch."""
 
-    def __init__(
-        self, actor: Any, layers: nn.Module, further: Sequence[str] = (), captured: bool = False
-    ) -> None:
-        self._actor, self._layers, self._further = actor, layers, further
-        self._keys, self._device = [*actor._input_keys, *further], next(layers.parameters()).device
-        self._kernels = None if actor._trunk() or why_not_fusable(layers) else FusedMLP(layers, pinned=True)
-        self._in_torch = capture(self._call) if captured and self._device.type == "cpu" else self._call
+    def __init__(self, actor: Any, layers: nn.Module, further: Sequence[str] = ()) -> None:
+        self._actor, self._keys = actor, [*actor._input_keys, *further]
 
-    def begin(self) -> contextlib.AbstractContextManager[None]:
-        """The context of a series of calls, in which no weight is replaced, and any dropout and batch norm are off."""
-        if self._kernels:
-            self._kernels.follow()
-        return contextlib.nullcontext() if self._kernels else evaluating(self._actor)
+        def outputs(step: Record) -> Record:
+            parts = [actor._encode(step)[0], *(step[key] for key in further)]
+            return {"outputs": layers(torch.cat(parts, -1) if further else parts[0])}
 
-    def __call__(self, step: Record) -> tuple[np.ndarray, Record]:
-        """The output, which the next call may overwrite, and what a memory carries on."""
-        if not self._kernels:
-            output, carried = self._in_torch({key: step[key] for key in self._keys})
-            return to_host(output), {key: to_host(state) for key, state in carried.items()}
-        if self._further:
-            return self._kernels.forward(np.concatenate([step[key] for key in self._keys], 1)), {}
-        return self._kernels.forward(step["observation"]), {}
+        self._call = _on_arrays(outputs, actor)
 
-    def over(self, batch: Record, following: np.ndarray | None = None) -> np.ndarray:
+    def __call__(self, batch: Record, following: np.ndarray | None = None) -> np.ndarray:
         """`[rows, outputs]` for every step of a batch, or for what followed the steps that `following` marks."""
         rows = Rows(batch, {key: key if following is None else next_key(key) for key in self._keys})
         chosen = np.arange(rows.count) if following is None else np.flatnonzero(following)
-        with self.begin():
-            return np.concatenate([self(chunk)[0].copy() for chunk in rows.chunks(chosen)])
-
-    @torch.no_grad()
-    def _call(self, arrays: Record) -> tuple[torch.Tensor, Record]:
-        step = {key: to_tensor(array).to(self._device) for key, array in arrays.items()}
-        encoded, carried = self._actor._encode(step)
-        further = [step[key] for key in self._further]
-        return self._layers(torch.cat([encoded, *further], -1) if further else encoded), carried
+        call, size = self._call, min(rows.count, ROWS_AT_ONCE)
+        with evaluating(self._actor), torch.no_grad():
+            chunks = (
+                call.padded(each, size) if hasattr(call, "padded") else call(each)
+                for each in rows.chunks(chosen)
+            )
+            return np.concatenate([chunk["outputs"].copy() for chunk in chunks])
 
 
 class Acting:
-    """The flat policy that explores with an actor."""
+    """The flat policy that explores with an actor. The head's draw is a pure function of noise from `rng`."""
 
-    def __init__(self, actor: Any, rng: np.random.Generator, captured: bool = False) -> None:
-        self._forward, self._draw, self._rng = Forward(actor, actor.head, (), captured), actor.head._draw, rng
+    def __init__(self, actor: Any, rng: np.random.Generator) -> None:
+        self.rng, self._actor, self._noise = rng, actor, actor.head._noise().items()
+        self._keys, self._has_torso = [*actor._input_keys, "action_mask", "noise"], actor.torso is not None
         self._options: dict[str, Any] = {}
 
+        @torch.no_grad()
+        def draw(step: Record, *options: str) -> Record:
+            encoded, carried = actor._encode(step)
+            return (
+                actor.head._draw(actor.head(encoded), step, **{key: step[key] for key in options}) | carried
+            )
+
+        self._call = _on_arrays(draw, actor)
+        self.pinned: Any = None  # The captured call of the last step.
+
     def begin(self, options: dict[str, Any]) -> contextlib.AbstractContextManager[None]:
-        """The context of one batch. `options` go to the head."""
-        self._options = options
-        return self._forward.begin()
+        """The context of one batch. `options` are numbers that go to the head."""
+        self._options, self.pinned = options, None
+        return evaluating(self._actor) if self._has_torso else _UNCHANGED
 
     def __call__(self, step: Record) -> Record:
-        output, carried = self._forward(step)
-        drawn = self._draw(output, step, self._rng, **self._options)
-        return drawn | carried if carried else drawn
+        inputs = {key: step[key] for key in self._keys if key in step}
+        rows = len(inputs[self._keys[0]])
+        for kind, count in self._noise:
+            inputs[kind] = getattr(self.rng, kind)((rows, count), np.float32)
+        inputs |= {name: np.array(value, np.float32) for name, value in self._options.items()}
+        return with_own_carried(self._call(inputs, *self._options))
+
+
+def _on_arrays(function: Callable[..., Record], actor: Any) -> Any:
+    """Captured, unless convolutions or a GPU do the work."""
+    from canter.capturing.pinned import OnArrays  # An agent that only acts needs no compiler.
+
+    if (device := next(actor.parameters()).device).type == "cpu" and not actor._interface.has_images:
+        return OnArrays(function, is_quiet=True)
+
+    def plainly(arrays: Record, *constants: Any) -> Record:
+        results = function({key: to_tensor(array).to(device) for key, array in arrays.items()}, *constants)
+        return {key: to_host(result) for key, result in results.items()}
+
+    return plainly
 
 
 @contextlib.contextmanager

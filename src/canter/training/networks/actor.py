@@ -10,9 +10,12 @@ from canter.core.errors import UsageError
 from canter.core.record import Record
 from canter.modules import GRUModule, set_recurrent_mode
 from canter.modules.unroll import cell
-from canter.training.networks.acting import Forward
+from canter.training.networks.acting import Outputs
 from canter.training.networks.heads import CategoricalHead, Head, QValueHead, _Function
 from canter.training.networks.layers import Torso, make_mlp
+
+# Kept beside the actor that last asked, and not in it, since a copy of an actor must not run the original.
+_NEXT_OUTPUTS: dict[nn.Module, Outputs] = {}
 
 
 class Actor(nn.Module):
@@ -47,6 +50,7 @@ class Actor(nn.Module):
             self.memory = GRUModule(self.width, settings.memory_size, in_key=self._key, out_key="remembered")
             self.width, self._key = settings.memory_size, "remembered"
             self._input_keys.append("recurrent_state")
+        head._actions = interface.actions.size
         outputs = head._fit_to(self, interface.actions.size)
         self.head = head.extend(make_mlp(self.width, outputs, settings, 0.01 * orthogonal, layer_norm))
         self.to(settings.device)
@@ -72,7 +76,10 @@ class Actor(nn.Module):
     def next_outputs(self, batch: Record) -> np.ndarray:
         """The head's output for each next observation of a collected batch, `[envs, steps, outputs]`."""
         shape = batch["next", "done"].shape[:-1]
-        return Forward(self, self.head).over(batch, following=np.ones(shape, bool)).reshape(*shape, -1)
+        if self not in _NEXT_OUTPUTS:
+            _NEXT_OUTPUTS.clear()
+            _NEXT_OUTPUTS[self] = Outputs(self, self.head)
+        return _NEXT_OUTPUTS[self](batch, following=np.ones(shape, bool)).reshape(*shape, -1)
 
     def _encode(self, step: Any) -> tuple[Tensor, Record]:
         """The features of one step for each row, and under "next" what the memory carries on."""

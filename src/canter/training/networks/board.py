@@ -1,6 +1,5 @@
 """The residual networks that judge positions, and the policy that searches with one."""
 
-import itertools
 import math
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -9,7 +8,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from canter.modules.kernels.mlp import FusedMLP
 from canter.search import PUCT, Game, Gumbel, SearchResult, search
 
 
@@ -72,25 +70,8 @@ class BoardPolicy(nn.Module):
             if settings.rule == "gumbel"
             else PUCT(settings.c_puct, settings.root_noise, temperature=settings.temperature)
         )
-        fuses = self._is_dense and type(self) is BoardPolicy and next(self.parameters()).is_cpu
         count = settings.simulations if simulations is None else simulations
-        evaluator = _FusedBoardPolicy(self) if fuses else self
-        return search(game, states, evaluator, count, rule, explore=explore, discount=settings.gamma)
-
-
-class _FusedBoardPolicy:
-    """A dense `BoardPolicy` on NumPy arrays. Its weights must stay where they are."""
-
-    def __init__(self, policy: BoardPolicy) -> None:
-        parts = itertools.chain([policy.stem], policy.blocks, [policy.head])
-        self._stem, *self._blocks, self._head = (FusedMLP(part, pinned=True) for part in parts)
-
-    def __call__(self, observation: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        stream = self._stem.forward(observation.reshape(len(observation), -1))
-        for block in self._blocks:
-            stream += block.forward(stream)
-        output = self._head.forward(stream)
-        return output[:, :-1], np.tanh(output[:, -1])
+        return search(game, states, self, count, rule, explore=explore, discount=settings.gamma)
 
 
 def _convolution(inputs: int, outputs: int) -> nn.Module:

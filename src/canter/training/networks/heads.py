@@ -2,35 +2,41 @@
 
 from typing import Any
 
-import numpy as np
 import torch
 from tensordict.nn import TensorDictModule
 from torch import Tensor, nn
 
-from canter.core.arrays import to_host
 from canter.core.record import Record
 from canter.modules import IndependentNormal, MaskedCategorical, ProbabilisticActor, QValueActor, TanhNormal
-from canter.modules.categorical import IndexCategorical
-from canter.modules.kernels.draws import NO_BOUNDS, choose, epsilon_greedy, perturb
+from canter.modules.categorical import IndexCategorical, legal_or_all
 from canter.modules.mlp import LayerStack
 
 _LOG_STD_RANGE = (-20.0, 2.0)
-_UNIT_BOUNDS = np.array([[0], [1]], np.float32)
+_LEAST_DRAW = 1e-12
 
 
 class Head(LayerStack):
     """An `Actor` fills it with layers. Training, `act`, evaluation, export and the loss all go by its methods."""
 
+    _actions: int  # Their number, or the length of their vector. The actor sets it.
+
     def _fit_to(self, actor: nn.Module, actions: int) -> int:
         """Make any weights that are no layers, and say how many outputs are needed."""
         return actions
+
+    def _noise(self) -> dict[str, int]:
+        """How many "random" (uniform) and "standard_normal" numbers a row's draw takes."""
+        return {"standard_normal": self._actions}
 
     def _mode(self, output: Tensor, mask: Tensor | None) -> Tensor:
         """The deterministic action."""
         raise NotImplementedError
 
-    def _draw(self, output: np.ndarray, step: Record, rng: np.random.Generator) -> Record:
-        """The exploring "action", whatever training keeps of it, and under "next" what the following draw reads."""
+    def _draw(self, output: Tensor, step: Record) -> Record:
+        """The exploring "action", whatever training keeps of it, and under "next" what the following draw reads.
+
+        `step` holds the `_noise`, so a draw is plain torch without a generator, and is captured with the layers.
+        """
         raise NotImplementedError
 
     def _module(self, key: str, masked: bool) -> Any:
@@ -47,9 +53,12 @@ class CategoricalHead(Head):
     def _mode(self, output: Tensor, mask: Tensor | None) -> Tensor:
         return _best_legal(output, mask)
 
-    def _draw(self, output: np.ndarray, step: Record, rng: np.random.Generator) -> Record:
-        action, log_prob = choose(output, step.get("action_mask"), rng.random(len(output)))
-        return {"action": action, "action_log_prob": log_prob}
+    def _noise(self) -> dict[str, int]:
+        return {"random": self._actions}
+
+    def _draw(self, output: Tensor, step: Record) -> Record:
+        choice = IndexCategorical(output, mask=step.get("action_mask"))
+        return _with_log_prob(choice, gumbel_choice(choice.logits, step["random"]))
 
     def _module(self, key: str, masked: bool) -> Any:
         return ProbabilisticActor(
@@ -76,9 +85,9 @@ class GaussianHead(Head):
     def _mode(self, output: Tensor, mask: Tensor | None) -> Tensor:
         return output
 
-    def _draw(self, output: np.ndarray, step: Record, rng: np.random.Generator) -> Record:
-        scale = np.exp(to_host(vars(self)["_log_std"]))[None].repeat(len(output), 0)
-        return _perturbed(output, scale, NO_BOUNDS, rng)
+    def _draw(self, output: Tensor, step: Record) -> Record:
+        normal = IndependentNormal(output, vars(self)["_log_std"].exp())
+        return _with_log_prob(normal, normal.loc + normal.scale * step["standard_normal"])
 
     def _module(self, key: str, masked: bool) -> Any:
         layers = nn.Sequential(*self, _WithDeviation(vars(self)["_log_std"]))
@@ -94,8 +103,9 @@ class SquashedHead(Head):
     def _mode(self, output: Tensor, mask: Tensor | None) -> Tensor:
         return _loc_and_scale(output)[0].tanh()
 
-    def _draw(self, output: np.ndarray, step: Record, rng: np.random.Generator) -> Record:
-        return _perturbed(*_loc_and_scale(output), _UNIT_BOUNDS, rng)
+    def _draw(self, output: Tensor, step: Record) -> Record:
+        normal = TanhNormal(*_loc_and_scale(output))
+        return _with_log_prob(normal, normal._squash(normal.loc + normal.scale * step["standard_normal"]))
 
     def _module(self, key: str, masked: bool) -> Any:
         return _normal_actor(self._then(_loc_and_scale), key, TanhNormal)
@@ -109,16 +119,14 @@ class TanhHead(Head):
 
     def __init__(self, noise: float, theta: float = 1.0) -> None:
         super().__init__()
-        self._noise, self._theta = noise, theta
+        self._deviation, self._theta = noise, theta
 
     def _mode(self, output: Tensor, mask: Tensor | None) -> Tensor:
         return output.tanh()
 
-    def _draw(self, output: np.ndarray, step: Record, rng: np.random.Generator) -> Record:
-        noise = self._noise * rng.standard_normal(output.shape, np.float32) + (1 - self._theta) * step.get(
-            "noise", 0
-        )
-        return {"action": (np.tanh(output) + noise).clip(-1, 1), ("next", "noise"): noise}
+    def _draw(self, output: Tensor, step: Record) -> Record:
+        noise = self._deviation * step["standard_normal"] + (1 - self._theta) * step.get("noise", 0)
+        return {"action": (output.tanh() + noise).clip(-1, 1), ("next", "noise"): noise}
 
     def _module(self, key: str, masked: bool) -> Any:
         return TensorDictModule(nn.Sequential(*self, nn.Tanh()), [key], ["action"])
@@ -135,20 +143,19 @@ class QValueHead(Head):
         self._epsilon, self._dueling = epsilon, dueling
 
     def _fit_to(self, actor: nn.Module, actions: int) -> int:
-        self._actions = actions
         return actions + self._dueling
 
     def _mode(self, output: Tensor, mask: Tensor | None) -> Tensor:
         return _best_legal(output[..., : self._actions], mask)
 
-    def _draw(
-        self, output: np.ndarray, step: Record, rng: np.random.Generator, epsilon: Any = None
-    ) -> Record:
-        scores, chance = (
-            output[:, :-1] if self._dueling else output,
-            self._epsilon if epsilon is None else epsilon,
-        )
-        return {"action": epsilon_greedy(scores, step.get("action_mask"), float(chance), rng)}
+    def _noise(self) -> dict[str, int]:
+        return {"random": 1 + self._actions}
+
+    def _draw(self, output: Tensor, step: Record, epsilon: Any = None) -> Record:
+        explores = step["random"][:, :1] < (self._epsilon if epsilon is None else epsilon)
+        scores = torch.where(explores, step["random"][:, 1:], output[:, : self._actions])
+        mask = step.get("action_mask")
+        return {"action": _best_legal(scores, None if mask is None else legal_or_all(mask, scores.shape))}
 
     def _module(self, key: str, masked: bool) -> Any:
         layers = self._then(_dueling_values) if self._dueling else nn.Sequential(*self)
@@ -184,9 +191,9 @@ def _dueling_values(output: Tensor) -> Tensor:
     return advantage + (value - advantage.mean(-1, keepdim=True))
 
 
-def _loc_and_scale(output: Any) -> tuple[Any, Any]:
-    size, exp = output.shape[-1] // 2, np.exp if isinstance(output, np.ndarray) else torch.exp
-    return output[..., :size], exp(output[..., size:].clip(*_LOG_STD_RANGE))
+def _loc_and_scale(output: Tensor) -> tuple[Tensor, Tensor]:
+    size = output.shape[-1] // 2
+    return output[..., :size], output[..., size:].clip(*_LOG_STD_RANGE).exp()
 
 
 def _normal_actor(layers: nn.Module, key: str, distribution: Any) -> ProbabilisticActor:
@@ -196,7 +203,11 @@ def _normal_actor(layers: nn.Module, key: str, distribution: Any) -> Probabilist
     )
 
 
-def _perturbed(loc: np.ndarray, scale: np.ndarray, bounds: np.ndarray, rng: np.random.Generator) -> Record:
-    action, log_prob = rng.standard_normal(loc.shape, np.float32), np.empty(len(loc), np.float32)
-    perturb(loc, scale, bounds, action, log_prob)
-    return {"action": action, "action_log_prob": log_prob}
+def gumbel_choice(logits: Tensor, uniform: Tensor) -> Tensor:
+    """An index that is drawn by the softmax of `logits`, from as many uniform numbers (Gumbel, 1954)."""
+    return (logits - uniform.clamp(min=_LEAST_DRAW).log().neg().log()).argmax(-1)
+
+
+def _with_log_prob(distribution: Any, action: Tensor) -> Record:
+    """The log-probability is that of the action as it is stored, which is what a loss will find."""
+    return {"action": action, "action_log_prob": distribution.log_prob(action)}

@@ -8,9 +8,8 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
-from canter.core.arrays import to_host
 from canter.core.moments import RunningMoments
-from canter.core.record import FlatPolicy, Key, Record, to_tensor
+from canter.core.record import FlatPolicy, Key, Record
 from canter.core.specs.base import generator_from_torch
 from canter.envs.adapters.spaces import walk_space
 from canter.training.networks.acting import Acting
@@ -20,6 +19,7 @@ from canter.training.spaces.roster import Roster
 
 OBSERVATION_EPS = 1e-8
 OBSERVATION_CLIP = 10.0
+_DRAWS: dict[str, Any] = {"random": torch.rand, "standard_normal": torch.randn}
 
 
 class Policy(nn.Module):
@@ -68,9 +68,8 @@ class Policy(nn.Module):
         head, output = self.actor.head, self.actor.head(encoded)
         if not explore:
             return {"action": head._mode(output, features.get("action_mask"))} | carried
-        step: Record = {key: to_host(tensor) for key, tensor in features.items()}
-        drawn = head._draw(to_host(output), step, generator_from_torch())
-        return {key: to_tensor(array).to(output.device) for key, array in drawn.items()} | carried
+        noise = {kind: _DRAWS[kind](len(output), count).to(output) for kind, count in head._noise().items()}
+        return head._draw(output, features | noise) | carried
 
     def _flat_policy(self) -> FlatPolicy:
         """How it explores in a collector, whose env gives `Features`."""
