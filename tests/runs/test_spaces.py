@@ -123,7 +123,8 @@ def test_a_vector_envs_masks_are_used(train, kind, mode):
 )
 def test_actions_explore_their_range_and_stay_inside(train, algorithm, space, below, above):
     agent = train(algorithm, sampler(acted=space, taken=(taken := [])), **REPLAY if algorithm == "sac" else TINY)
-    for actions in (np.array(taken[-40:]), agent.act(np.zeros((200, 1)), deterministic=False)):
+    # The first hundred are the random steps with which a run tries its env.
+    for actions in (np.array(taken[100:]), agent.act(np.zeros((200, 1)), deterministic=False)):
         assert actions.min() < below < above < actions.max()
         assert all(action in space for action in actions)
 

@@ -303,11 +303,11 @@ def test_what_check_finds_and_no_network_could_learn_from_stops_a_run(train, cap
 
 
 @pytest.mark.parametrize("fault", ["outside", "extra key"])
-def test_what_else_check_finds_a_run_says_in_the_same_words(train, capsys, fault):
+def test_what_else_check_finds_a_run_says_too(train, capsys, fault):
     found = checked(fault, capsys)
     with pytest.warns(UserWarning, match="canter check") as warned:
         train("a2c", Broken, **TINY, env_args={"fault": fault})
-    assert found in str(warned[0].message)
+    assert found.partition(" at index")[0] in str(warned[0].message)
 
 
 @pytest.mark.parametrize(

@@ -8,14 +8,13 @@ from canter.training import (
     Actor,
     Advantages,
     Algorithm,
-    CategoricalHead,
     Critic,
     Envs,
-    GaussianHead,
     Learner,
     Loss,
     OnPolicySettings,
     minibatches,
+    policy_head,
     setting,
 )
 
@@ -40,6 +39,7 @@ class A2C(Algorithm):
     """Makes one update on each short rollout."""
 
     Settings = A2CSettings
+    actions = (*Algorithm.actions, "multi-part")
 
     def __init__(self, settings: A2CSettings, experience: Envs) -> None:
         super().__init__(settings, experience)
@@ -52,8 +52,7 @@ class A2C(Algorithm):
 
     @classmethod
     def make_actor(cls, settings: Any, interface: Any) -> Actor:
-        head = CategoricalHead() if interface.discrete else GaussianHead(settings.initial_log_std)
-        return Actor(settings, interface, head, orthogonal=True)
+        return Actor(settings, interface, policy_head(settings, interface), orthogonal=True)
 
     def make_loss(self) -> Any:
         weights = {"entropy_coeff": self.settings.entropy_coeff, "critic_coeff": self.settings.critic_coeff}

@@ -10,14 +10,13 @@ from canter.training import (
     Actor,
     Advantages,
     Algorithm,
-    CategoricalHead,
     ClipSettings,
     Critic,
-    GaussianHead,
     Learner,
     Loss,
     Team,
     minibatches,
+    policy_head,
     setting,
 )
 
@@ -44,6 +43,7 @@ class MAPPO(Algorithm):
     """
 
     Settings, Experience = MAPPOSettings, Team
+    actions = (*Algorithm.actions, "multi-part")
 
     def __init__(self, settings: MAPPOSettings, experience: Team) -> None:
         super().__init__(settings, experience)
@@ -62,8 +62,7 @@ class MAPPO(Algorithm):
 
     @classmethod
     def make_actor(cls, settings: Any, interface: Any) -> Actor:
-        head = CategoricalHead() if interface.discrete else GaussianHead(settings.initial_log_std)
-        return Actor(settings, interface, head, orthogonal=True)
+        return Actor(settings, interface, policy_head(settings, interface), orthogonal=True)
 
     def make_loss(self) -> Any:
         return ClipPPOLoss(

@@ -9,16 +9,15 @@ from canter.training import (
     Actor,
     Advantages,
     Algorithm,
-    CategoricalHead,
     ClipSettings,
     Critic,
     Envs,
-    GaussianHead,
     Learner,
     Loss,
     OnPolicySettings,
     UsageError,
     minibatches,
+    policy_head,
     setting,
 )
 
@@ -55,6 +54,7 @@ class PPO(Algorithm):
     """Makes several passes over each rollout, with a clipped ratio that keeps the policy near the one that acted."""
 
     Settings = PPOSettings
+    actions = (*Algorithm.actions, "multi-part")
 
     def __init__(self, settings: PPOSettings, experience: Envs) -> None:
         super().__init__(settings, experience)
@@ -67,8 +67,7 @@ class PPO(Algorithm):
 
     @classmethod
     def make_actor(cls, settings: Any, interface: Any) -> Actor:
-        head = CategoricalHead() if interface.discrete else GaussianHead(settings.initial_log_std)
-        return Actor(settings, interface, head, orthogonal=True)
+        return Actor(settings, interface, policy_head(settings, interface), orthogonal=True)
 
     def make_loss(self) -> Any:
         return ClipPPOLoss(

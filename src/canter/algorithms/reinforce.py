@@ -8,14 +8,13 @@ from canter.training import (
     Actor,
     Advantages,
     Algorithm,
-    CategoricalHead,
     Critic,
     Envs,
-    GaussianHead,
     Learner,
     Loss,
     OnPolicySettings,
     minibatches,
+    policy_head,
 )
 
 
@@ -33,6 +32,7 @@ class Reinforce(Algorithm):
     """Returns are Monte Carlo sums. The critic stands in only for what lies past a time limit or the batch."""
 
     Settings = ReinforceSettings
+    actions = (*Algorithm.actions, "multi-part")
 
     def __init__(self, settings: ReinforceSettings, experience: Envs) -> None:
         super().__init__(settings, experience)
@@ -45,8 +45,7 @@ class Reinforce(Algorithm):
 
     @classmethod
     def make_actor(cls, settings: Any, interface: Any) -> Actor:
-        head = CategoricalHead() if interface.discrete else GaussianHead(settings.initial_log_std)
-        return Actor(settings, interface, head, orthogonal=True)
+        return Actor(settings, interface, policy_head(settings, interface), orthogonal=True)
 
     def make_loss(self) -> Any:
         return ReinforceLoss(self.actor.module(), self.critic.module(), loss_critic_type="l2")

@@ -1,5 +1,6 @@
 """Endless collection on flat records: what `canter train` calls and the public collectors wrap."""
 
+import inspect
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -23,10 +24,13 @@ def warn_of_restart() -> None:
 
 
 class FlatCollector:
-    """Steps `env` on and on, across calls, and resets the rows that end."""
+    """Steps `env` on and on, across calls, and resets the rows that end.
 
-    def __init__(self, env: EnvBase) -> None:
-        self.env = env
+    With `autograd`, gradients stay on for the env's sake, so the policy must switch them off for itself.
+    """
+
+    def __init__(self, env: EnvBase, autograd: bool = False) -> None:
+        self.env, self._run_steps = env, inspect.unwrap(run_steps) if autograd else run_steps
         self.state: Record = {}  # The start of the next step; empty before the first reset.
 
     def collect(
@@ -40,7 +44,7 @@ class FlatCollector:
         if not self.state:
             self.state = self.env._reset_rows(np.ones(self.env._batch_rows, bool), {})
         try:
-            return run_steps(self.env, policy, self.state, steps, allocate=allocate, callback=callback)
+            return self._run_steps(self.env, policy, self.state, steps, allocate=allocate, callback=callback)
         except BaseException:
             self.restart()  # The env may have moved on without us.
             raise

@@ -255,6 +255,10 @@ class EnvBase(Packing):
             setattr(self, name, snapshot.thaw(frozen, vars(self).get(name)))
         return state["complete"]
 
+    def _expects_autograd(self) -> bool:
+        """Whether it is written for another API, whose envs may take gradients in a step without asking."""
+        return not any(isinstance(simulator, EnvBase) for simulator in self._simulators())
+
     def _simulators(self) -> list[Any]:
         """The objects that hold its episodes, of which no two rows may share one."""
         return [self]

@@ -52,7 +52,6 @@ def check_env_specs(
     check_steps(env, env._random_policy(), range(1, steps + 1), given, check_dtype)
 
 
-@torch.no_grad()
 def check_steps(
     env: EnvBase,
     policy: FlatPolicy,
@@ -65,7 +64,7 @@ def check_steps(
     env._hand_to(None)
     checker, state = _Checker(env, check_dtype, tolerate), dict(given or {})
     try:
-        with _watching_flags(env, checker.check_flags):
+        with torch.set_grad_enabled(env._expects_autograd()), _watching_flags(env, checker.check_flags):
             state |= env._reset_rows(np.ones(env._batch_rows, bool), dict(state))
             checker.check_start(state, set(state) if given else set())
             for step in steps:

@@ -15,6 +15,7 @@ from canter.training.networks.actor import Actor
 from canter.training.networks.board import BoardPolicy
 from canter.training.networks.critics import Critic, Critics
 from canter.training.networks.heads import CategoricalHead, GaussianHead, QValueHead, SquashedHead, TanhHead
+from canter.training.networks.parts import policy_head
 from canter.training.replay import Replay
 from canter.training.rows import minibatches
 from canter.training.settings.base import EnvSettings, RunSettings
@@ -50,5 +51,6 @@ __all__ = [
     "Team",
     "UsageError",
     "minibatches",
+    "policy_head",
     "setting",
 ]

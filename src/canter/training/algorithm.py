@@ -27,6 +27,7 @@ class Algorithm(ABC):
         Settings: the dataclass whose fields are its flags.
         Experience: what it learns from: `Envs`, `Dataset`, `Team`, `SelfPlay` or `Prompts`.
         actions: the kinds of actions that it can take: "discrete", "continuous" and "unbounded continuous".
+            With "multi-part", an action of several parts comes as those, for `policy_head`, and not as one choice.
         settings: those of this run, with one backend and one device. Its `network` is the torso itself.
         experience: an instance of `Experience`. Its `interface` describes the spaces.
         actor: the network that `make_actor` made, which becomes the agent. For a team, `actors` lists them.

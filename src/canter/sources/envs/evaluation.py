@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import torch
 
 from canter.collectors.flat import FlatCollector
 from canter.core.errors import UsageError
@@ -78,7 +79,7 @@ def cut_off(time_limit: int) -> int:
 def gather_statistics(base: EnvBase, policy: Policy, source: Any, seed: int) -> None:
     """An env that normalises its own observations starts with no statistics, so it plays uncounted steps first."""
     if source.normalizes_itself:
-        collector = FlatCollector(evaluation_env(base, policy, source, derive_seed(seed, "statistics")))
+        collector = collector_of(evaluation_env(base, policy, source, derive_seed(seed, "statistics")))
         for _ in range(_STEPS_TO_GATHER_STATISTICS // _STEPS_PER_CHUNK):
             collector.collect(acting(policy), _STEPS_PER_CHUNK)
 
@@ -126,10 +127,16 @@ def _outline(interface: Interface) -> list[Any]:
     ]
 
 
+def collector_of(env: EnvBase) -> FlatCollector:
+    """For the policy of `acting`."""
+    return FlatCollector(env, env._expects_autograd())
+
+
 def acting(policy: Policy) -> FlatPolicy:
     """The deterministic policy, on arrays."""
     keys = [*policy.interface.features.keys, "action_mask", "recurrent_state"]
 
+    @torch.no_grad()
     def act(record: Record) -> Record:
         acted = policy.act({key: to_tensor(record[key]) for key in keys if key in record})
         return {key: to_array(value) for key, value in acted.items()}
@@ -141,7 +148,7 @@ def ended_episodes(
     env: EnvBase, act: FlatPolicy, rewards: Callable[[Record], Any] = lambda steps: steps["next", "reward"]
 ) -> Iterator[_Ended]:
     """Each episode, as it ends. `rewards` picks the `[rows, time, kinds]` that its returns sum."""
-    collector, lengths = FlatCollector(env), np.zeros(env._batch_rows, int)
+    collector, lengths = collector_of(env), np.zeros(env._batch_rows, int)
     totals = np.zeros((env._batch_rows, 1))
     while True:
         chunk = collector.collect(act, _STEPS_PER_CHUNK)

@@ -25,7 +25,7 @@ from canter.core.process_streams import private_streams
 from canter.envs.adapters.gym_env import make_gymnasium
 from canter.sources.envs.adoption import adopt
 from canter.sources.envs.atari_frames import AtariFrames
-from canter.sources.envs.evaluation import acting, evaluation_env, gather_statistics, require_same_interface
+from canter.sources.envs.evaluation import acting, collector_of, evaluation_env, gather_statistics, require_same_interface
 from canter.sources.envs.source import EnvSource
 from canter.sources.instances import same_directory
 from canter.sources.user_code import users_code
@@ -63,7 +63,7 @@ def film(policy: Policy, source: EnvSource, path: Path, seed: int) -> None:
             base = adopt(rendered, source.interface)
         with base:
             gather_statistics(base, policy, source, seed)
-            collector = FlatCollector(evaluation_env(base, policy, source, seed))
+            collector = collector_of(evaluation_env(base, policy, source, seed))
             fps = getattr(rendered, "metadata", {}).get("render_fps") or _DEFAULT_FPS
             write_video(_frames(policy, collector, rendered, source.name), path, fps)
 

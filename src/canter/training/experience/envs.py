@@ -26,7 +26,7 @@ class Stepping(Experience):
 
     def _open(self, env: EnvBase) -> None:
         env.set_seed(derive_seed(self._settings.seed, "env"))
-        self._collector = FlatCollector(env)
+        self._collector = FlatCollector(env, env._expects_autograd())
 
     def _state(self) -> dict[str, Any]:
         own = {"collector": self._collector.state_dict(), "sums": [part.state_dict() for part in self._sums]}

@@ -13,6 +13,7 @@ from canter.modules.unroll import cell
 from canter.training.networks.acting import Outputs
 from canter.training.networks.heads import CategoricalHead, Head, QValueHead, _Function
 from canter.training.networks.layers import Torso, make_mlp
+from canter.training.networks.parts import PartsHead
 
 # Kept beside the actor that last asked, and not in it, since a copy of an actor must not run the original.
 _NEXT_OUTPUTS: dict[nn.Module, Outputs] = {}
@@ -36,7 +37,12 @@ class Actor(nn.Module):
         self, settings: Any, interface: Any, head: Head, *, orthogonal: bool = False, layer_norm: bool = False
     ) -> None:
         super().__init__()
-        if isinstance(head, CategoricalHead | QValueHead) != interface.discrete:
+        if interface.in_parts and not isinstance(head, PartsHead):
+            raise UsageError(
+                f"A {type(head).__name__} cannot give an action in parts. Use policy_head(settings, interface), "
+                'or leave "multi-part" out of the algorithm\'s actions.'
+            )
+        if not interface.in_parts and isinstance(head, CategoricalHead | QValueHead) != interface.discrete:
             raise UsageError(
                 f"A {type(head).__name__} cannot give this env's {interface.actions.kind} actions."
             )

@@ -178,7 +178,7 @@ class _WithDeviation(nn.Module):
         self.log_std = log_std
 
     def forward(self, mean: Tensor) -> tuple[Tensor, Tensor]:
-        return mean, self.log_std.exp().expand_as(mean)
+        return mean, self.log_std.exp().expand(*mean.shape[:-1], -1)
 
 
 def _best_legal(scores: Tensor, mask: Tensor | None) -> Tensor:

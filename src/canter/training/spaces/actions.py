@@ -110,7 +110,7 @@ class Actions:
                 indices = action[:, None] // strides % counts
             record |= self._split(indices + first, self._choice_columns)
         if self._number_columns:
-            action = action if self.numbers else action.reshape((len(action), -1))[:, :0]
+            action = action if self.numbers else action.reshape((action.shape[0], -1))[:, :0]
             radius, centre, low, high = (
                 self._stretch if on_host else (arrays.like(e, action) for e in self._stretch)
             )
