@@ -138,9 +138,10 @@ def flags(parser):
 def commands():
     from canter.cli.parser import parse
 
-    with mock.patch.object(argparse.ArgumentParser, "parse_args", lambda parser, words: parser):
-        parser = parse(["list"])
-    return flags(parser)
+    add = argparse.ArgumentParser.add_subparsers
+    with mock.patch.object(argparse.ArgumentParser, "add_subparsers", autospec=True, side_effect=add) as added:
+        parse(["list"])
+    return flags(added.call_args.args[0])
 
 
 def settings():

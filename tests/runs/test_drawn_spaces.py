@@ -15,7 +15,7 @@ from canter.training import Envs
 SHAPES = [(), (1,), (3,), (2, 2), (1, 2, 1)]
 FLOATS, WHOLE = ["float16", "float32", "float64"], ["int8", "uint8", "int16", "uint16", "int32", "uint32", "int64"]
 BOUNDS = [(-1, 1), (-0.1, 0.3), (1e-3, 2e-3), (100, 300), (0.7, 0.7), (20, np.inf), (-np.inf, -3), (-np.inf, np.inf)]
-NAMES = ["b", "a", "in", "x y", "0", "é", "self", "pixels"]
+OBSERVED, ACTED = ["b", "a", "in", "x y", "0", "é", "self", "pixels"], ["z", "y", "x-y", "1"]
 ROLLOUT = {"frames": 12, "rollout_steps": 6, "minibatch_size": 6, "epochs": 1}
 REPLAY = {"frames": 12, "warmup_frames": 6, "batch_size": 4}
 
@@ -27,11 +27,11 @@ class Draw:
     def one_of(self, options):
         return options[self.rng.integers(len(options))]
 
-    def space(self, kinds, depth=2):
+    def space(self, kinds, names, depth=2):
         if depth == 0 or self.rng.random() < 0.4:
             return getattr(self, self.one_of(kinds))()
-        members = [self.space(kinds, depth - 1) for _ in range(self.rng.integers(1, 3))]
-        names = self.rng.permutation(NAMES).tolist()
+        members = [self.space(kinds, names, depth - 1) for _ in range(self.rng.integers(1, 3))]
+        names = self.rng.permutation(names).tolist()
         return self.one_of([spaces.Tuple(members), spaces.Dict(list(zip(names, members, strict=False)))])
 
     def floats(self, bounds=BOUNDS):
@@ -126,7 +126,7 @@ def test_drawn_spaces_are_honoured_in_training_in_act_and_in_the_exported_file(
         ("dqn", CHOICES, 1, REPLAY),
         ("sac", ["bounded"], 2, REPLAY),
     ][seed % 4]
-    observed, acted = draw.space([*CHOICES, "floats", "floats"]), draw.space(kinds, depth)
+    observed, acted = draw.space([*CHOICES, "floats", "floats"], OBSERVED), draw.space(kinds, ACTED, depth)
     envs, collected, count = [], [], Envs._counted
     monkeypatch.setattr(
         Envs, "_counted", lambda self, batch: collected.extend(batch["observation"][0].copy()) or count(self, batch)

@@ -115,5 +115,5 @@ class PartsHead(GaussianHead):
         )
 
     def _parts(self, output: Tensor, mask: Tensor | None) -> Parts:
-        scale = vars(self)["_log_std"].exp() if self._numbers else None
+        scale = vars(self)["_log_std"].exp().expand(*output.shape[:-1], -1) if self._numbers else None
         return Parts(output, scale, mask, counts=self._counts)
