@@ -97,6 +97,17 @@ def test_a_mask_of_the_wrong_length_is_refused(train, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+class Late(Sampler):
+    def step(self, action):
+        *outcome, info = super().step(action)
+        return *outcome, {"action_mask": np.int8([1, 0])} if self.time == 2 else info
+
+
+def test_a_mask_that_only_some_steps_give_is_not_dropped_in_silence():
+    with pytest.warns(UserWarning, match="action_mask is not used.*reset"):
+        env_source(Late, {})
+
+
 class Strict(gymnasium.Wrapper):
     def step(self, action):
         assert self.unwrapped.action_mask(self.unwrapped.s)[action]

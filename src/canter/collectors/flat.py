@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
+import torch
 
 from canter.core import snapshot
 from canter.core.arrays import any_true
@@ -30,7 +31,8 @@ class FlatCollector:
     """
 
     def __init__(self, env: EnvBase, autograd: bool = False) -> None:
-        self.env, self._run_steps = env, inspect.unwrap(run_steps) if autograd else run_steps
+        self.env = env
+        self._run_steps = torch.enable_grad()(inspect.unwrap(run_steps)) if autograd else run_steps
         self.state: Record = {}  # The start of the next step; empty before the first reset.
 
     def collect(

@@ -14,6 +14,7 @@ from canter.core.process_streams import private_streams
 from canter.core.record import Key, Record, as_key, key_parts
 from canter.envs import EnvBase
 from canter.envs.check import check_steps
+from canter.sources.user_code import describe_error
 from canter.training.spaces.interface import Interface
 from canter.training.spaces.sequences import PRESENT
 
@@ -59,8 +60,8 @@ class Trial:
             if self._steps <= 1:  # The run would end at once, and leave a folder behind.
                 raise
             faults.append(str(error))
-        except Exception:
-            pass  # The env's own error, which the run reports if it meets it.
+        except Exception as error:  # A policy may never go where random actions went.
+            faults.append(f"At step {self._steps}: it raised {describe_error(error)}.")
         if faults and warns:
             warnings.warn(f"{name} fails `canter check`, so mend it. {faults[0]}", stacklevel=2)
 

@@ -242,7 +242,9 @@ def _reset_overwrites_observation(make: Any) -> bool:
         env.action_space.seed(0)
         env.reset(seed=0)
         for _ in range(4):
-            observation = env.step(env.action_space.sample())[0]
+            observation = None
+            with contextlib.suppress(Exception):  # A mask may forbid the action.
+                observation = env.step(env.action_space.sample())[0]
             before = copy.deepcopy(observation)
             env.reset()
             if not data_equivalence(before, observation, exact=True):

@@ -58,6 +58,15 @@ def mask_place(env: Any, action_space: spaces.Space) -> Place | None:
     return None
 
 
+class MaskWatcher(gymnasium.Wrapper):
+    """For an env that showed no mask at first. It says so if one turns up."""
+
+    def step(self, action: Any) -> Any:
+        if isinstance(result := self.env.step(action), tuple) and _holds_mask(result[-1]):
+            warnings.warn(f"The env's {MASK} is not used: give it in reset's info too.", stacklevel=1)
+        return result
+
+
 class WithMask(gymnasium.Wrapper):
     def __init__(self, env: Any) -> None:
         super().__init__(env)

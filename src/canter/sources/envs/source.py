@@ -21,6 +21,7 @@ from canter.sources.base import PYTHON_CALLABLE, Needs, Source, summary
 from canter.sources.envs import habits, ids
 from canter.sources.envs.adoption import adopt, interface_of
 from canter.sources.envs.evaluation import episode_returns
+from canter.sources.envs.masking import MaskWatcher
 from canter.sources.instances import Maker, require_room_to_evaluate, same_directory
 from canter.sources.machine import needs_of_envs
 from canter.sources.reader import Reader
@@ -76,7 +77,9 @@ class EnvSource(Source):
                     habits.normalizes_itself(made),
                 )
                 roomy = replace(self.interface, capacity=max(self.interface.capacity, _ENTITIES_IN_A_TRIAL))
-                made = adopt(made, roomy)
+                lacks_mask = use_mask and not self.interface.mask_key and reader.earlier is None
+                is_watched = lacks_mask and isinstance(made, gymnasium.Env)
+                made = adopt(MaskWatcher(made) if is_watched else made, roomy)
             self.rows_per_env = made._batch_rows
             self.title = getattr(
                 getattr(made, "spec", None), "id", type(getattr(made, "unwrapped", made)).__name__
