@@ -43,6 +43,7 @@ def _check_team(env: str, settings: Mapping[str, Any]) -> list[str]:
     return [
         f"{env} keeps to its spaces.",
         *(f"  {group.name}: {', '.join(group.agents)}" for group in source.roster.groups),
+        *source.reading(),
     ]
 
 

@@ -97,7 +97,7 @@ def presets(algorithm: str) -> dict[str, dict[str, Any]]:
 def _settings_in(values: dict[str, Any], algorithm: str, path: Path) -> dict[str, Any]:
     if values.get("format", FORMAT) not in range(1, FORMAT + 1):
         raise UsageError(
-            f"{path} has format {values['format']}, and this canter reads up to {FORMAT}. Upgrade canter."
+            f"{path} has format {values['format']!r}, and this canter reads up to {FORMAT}. Upgrade canter."
         )
     given = {name: value for name, value in values.items() if name not in (*_DESCRIPTION_KEYS, "objects")}
     is_a_runs = isinstance(values.get("versions"), dict)

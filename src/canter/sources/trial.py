@@ -56,12 +56,11 @@ class Trial:
         faults: list[str] = []
         try:
             self.check(faults.append, np.inf if self._measured else _MOST_SECONDS)
-        except EnvOutputError as error:
+        except Exception as error:
             if self._steps <= 1:  # The run would end at once, and leave a folder behind.
                 raise
-            faults.append(str(error))
-        except Exception as error:  # A policy may never go where random actions went.
-            faults.append(f"At step {self._steps}: it raised {describe_error(error)}.")
+            is_ours = isinstance(error, EnvOutputError)
+            faults.append(str(error) if is_ours else f"At step {self._steps}: it raised {describe_error(error)}.")
         if faults and warns:
             warnings.warn(f"{name} fails `canter check`, so mend it. {faults[0]}", stacklevel=2)
 
