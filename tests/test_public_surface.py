@@ -139,7 +139,9 @@ def commands():
     from canter.cli.parser import parse
 
     add = argparse.ArgumentParser.add_subparsers
-    with mock.patch.object(argparse.ArgumentParser, "add_subparsers", autospec=True, side_effect=add) as added:
+    with mock.patch.object(
+        argparse.ArgumentParser, "add_subparsers", autospec=True, side_effect=add
+    ) as added:
         parse(["list"])
     return flags(added.call_args.args[0])
 

@@ -59,7 +59,8 @@ def test_an_index_out_of_range_raises_torchs_error_and_stops_the_update(name):
 
 def test_a_distributions_check_and_a_division_by_zero_raise_on_a_replay():
     captured = canter.capture(
-        lambda a, b: (torch.distributions.Normal(0.0, a).entropy(), -(2**63) // b), strict=True
+        lambda a, b: (torch.distributions.Normal(0.0, a, validate_args=True).entropy(), -(2**63) // b),
+        strict=True,
     )
     for divisor in 1, 2, 3, -1, -1:
         captured(torch.ones(2), torch.tensor(divisor))

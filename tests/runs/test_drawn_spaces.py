@@ -13,8 +13,20 @@ from canter.envs.adapters.spaces import assemble, pick, walk_space
 from canter.training import Envs
 
 SHAPES = [(), (1,), (3,), (2, 2), (1, 2, 1)]
-FLOATS, WHOLE = ["float16", "float32", "float64"], ["int8", "uint8", "int16", "uint16", "int32", "uint32", "int64"]
-BOUNDS = [(-1, 1), (-0.1, 0.3), (1e-3, 2e-3), (100, 300), (0.7, 0.7), (20, np.inf), (-np.inf, -3), (-np.inf, np.inf)]
+FLOATS, WHOLE = (
+    ["float16", "float32", "float64"],
+    ["int8", "uint8", "int16", "uint16", "int32", "uint32", "int64"],
+)
+BOUNDS = [
+    (-1, 1),
+    (-0.1, 0.3),
+    (1e-3, 2e-3),
+    (100, 300),
+    (0.7, 0.7),
+    (20, np.inf),
+    (-np.inf, -3),
+    (-np.inf, np.inf),
+]
 OBSERVED, ACTED = ["b", "a", "in", "x y", "0", "é", "self", "pixels"], ["z", "y", "x-y", "1"]
 ROLLOUT = {"frames": 12, "rollout_steps": 6, "minibatch_size": 6, "epochs": 1}
 REPLAY = {"frames": 12, "warmup_frames": 6, "batch_size": 4}
@@ -48,7 +60,9 @@ class Draw:
 
     def integers(self):
         low, dtype = self.offsets(shape := self.one_of(SHAPES[:3]))
-        return spaces.Box(np.array(low, dtype), np.array(low + self.rng.integers(3, size=shape), dtype), shape, dtype)
+        return spaces.Box(
+            np.array(low, dtype), np.array(low + self.rng.integers(3, size=shape), dtype), shape, dtype
+        )
 
     def discrete(self):
         start, dtype = self.offsets(())
@@ -91,7 +105,8 @@ def leaves(space, value):
 def flattened(space, observations):
     """By Gymnasium's own rule, a leaf at a time so that none is rounded to another's dtype."""
     parts = [
-        [spaces.flatten(widened(leaf), pick(each, path)) for path, leaf in walk_space(space)] for each in observations
+        [spaces.flatten(widened(leaf), pick(each, path)) for path, leaf in walk_space(space)]
+        for each in observations
     ]
     return np.array([np.concatenate(row, dtype=np.float32) for row in parts])
 
@@ -129,7 +144,9 @@ def test_drawn_spaces_are_honoured_in_training_in_act_and_in_the_exported_file(
     observed, acted = draw.space([*CHOICES, "floats", "floats"], OBSERVED), draw.space(kinds, ACTED, depth)
     envs, collected, count = [], [], Envs._counted
     monkeypatch.setattr(
-        Envs, "_counted", lambda self, batch: collected.extend(batch["observation"][0].copy()) or count(self, batch)
+        Envs,
+        "_counted",
+        lambda self, batch: collected.extend(batch["observation"][0].copy()) or count(self, batch),
     )
 
     def make():
@@ -150,12 +167,16 @@ def test_drawn_spaces_are_honoured_in_training_in_act_and_in_the_exported_file(
     actions = [agent.act(each) for each in shown]
     hook.remove()
     np.testing.assert_array_equal(read, collected)
-    assert all(action in acted for action in actions + [agent.act(each, deterministic=False) for each in shown])
+    assert all(
+        action in acted for action in actions + [agent.act(each, deterministic=False) for each in shown]
+    )
 
     if suffix:
         canter.export(agent, path := tmp_path / f"policy{suffix}")
         columns = zip(*(leaves(observed, each) for each in shown), strict=True)
-        inputs = [np.array(each, leaf.dtype) for each, (_, leaf) in zip(columns, walk_space(observed), strict=True)]
+        inputs = [
+            np.array(each, leaf.dtype) for each, (_, leaf) in zip(columns, walk_space(observed), strict=True)
+        ]
         outputs = dict(zip((path for path, _ in walk_space(acted)), run_file(path, inputs), strict=True))
         for row, action in enumerate(actions):
             exported = assemble(acted, (), lambda path, row=row: outputs[path][row, ...])

@@ -351,3 +351,8 @@ def test_the_suggested_command_is_quoted_for_windows_there(monkeypatch):
     monkeypatch.setattr("canter.core.terminal.sys", type("System", (), {"platform": "win32"}))
     assert plain.resume_command() == r"canter resume runs\first"
     assert spaced.resume_command() == r'canter resume "C:\my runs\a"'
+
+
+def test_a_numba_without_the_private_call_that_starts_it_early_still_trains(train, monkeypatch):
+    monkeypatch.setattr("canter.core.jit.numba", object())
+    assert train("a2c", Shop, **TINY).summary["return"] == 1

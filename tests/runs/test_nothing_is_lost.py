@@ -134,7 +134,12 @@ def test_an_env_that_fails_leaves_the_latest_policy_beside_the_last_checkpoint(t
 def test_a_signal_that_also_ends_the_simulator_still_saves(train, tmp_path):
     lives = iter([1000])  # Of the env that a run tries first.
     with pytest.raises(KeyboardInterrupt):
-        train("a2c", lambda: Failing(next(lives, 40), True), **TINY | {"checkpoint_every": 1000}, out=tmp_path / "run")
+        train(
+            "a2c",
+            lambda: Failing(next(lives, 40), True),
+            **TINY | {"checkpoint_every": 1000},
+            out=tmp_path / "run",
+        )
     assert int(checkpoints(tmp_path / "run")[-1].stem) == 64
     assert resume(tmp_path / "run", env=lambda: Failing(1000)).summary["frames"] == 96
 

@@ -133,7 +133,9 @@ def test_a_vector_envs_masks_are_used(train, kind, mode):
     ],
 )
 def test_actions_explore_their_range_and_stay_inside(train, algorithm, space, below, above):
-    agent = train(algorithm, sampler(acted=space, taken=(taken := [])), **REPLAY if algorithm == "sac" else TINY)
+    agent = train(
+        algorithm, sampler(acted=space, taken=(taken := [])), **REPLAY if algorithm == "sac" else TINY
+    )
     # The first hundred are the random steps with which a run tries its env.
     for actions in (np.array(taken[100:]), agent.act(np.zeros((200, 1)), deterministic=False)):
         assert actions.min() < below < above < actions.max()
@@ -205,7 +207,9 @@ def test_a_space_that_cannot_be_honoured_is_refused_before_anything_is_written(
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("env", ["PongNoFrameskip-v4", "ale_py:ALE/Pong-v5", "gym:ALE/Pong-v5", "ALE/Pong", "Pong-v4"])
+@pytest.mark.parametrize(
+    "env", ["PongNoFrameskip-v4", "ale_py:ALE/Pong-v5", "gym:ALE/Pong-v5", "ALE/Pong", "Pong-v4"]
+)
 def test_atari_is_preprocessed_under_every_spelling(env):
     pytest.importorskip("ale_py")
     interface = env_source(env, {}).interface
@@ -235,6 +239,7 @@ ENTITY = spaces.Dict(place=spaces.Box(-1, 1, (2,)), kind=spaces.Discrete(3, star
 SCENE = spaces.Dict(own=UNIT, others=spaces.Sequence(ENTITY))
 
 
+@pytest.mark.filterwarnings("ignore:.*Sampler.taken")
 def test_neither_the_order_nor_the_number_of_entities_matters(train):
     env = sampler(SCENE, spaces.Box(-np.inf, np.inf, (2,)))
     run = train("a2c", env, **TINY, callback=stop_at_frame(16)).run

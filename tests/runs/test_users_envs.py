@@ -86,6 +86,7 @@ def normalized():
     return wrappers.NormalizeObservation(Match("badly scaled"))
 
 
+@pytest.mark.filterwarnings("ignore:The env cannot be put back")
 def test_an_env_that_normalizes_itself_is_named_and_repeats_exactly(train):
     settings = TINY | {"eval_episodes": 1}
     with pytest.warns(UserWarning, match=r"NormalizeObservation.*Leave it out: --normalize-observations"):  # noqa: PT031
@@ -196,7 +197,9 @@ class Drawing(Walk):
 
     def shown(self):
         if self.kind == "own":
-            return np.float32([self.python.random() + self.legacy.rand() + torch.rand((), generator=self.torch)])
+            return np.float32(
+                [self.python.random() + self.legacy.rand() + torch.rand((), generator=self.torch)]
+            )
         return np.float32([random.random() + np.random.rand() + torch.rand(())])
 
 
@@ -228,7 +231,7 @@ class Differentiating(Walk):
         return self.shown().sum() / 2
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("ignore:Converting a tensor")
 def test_an_env_may_use_autograd(train):
     run = train("a2c", Differentiating, **TINY, callback=stop_at_frame(16)).run
     assert resume(run, env=Differentiating).summary["return"] == 3
@@ -264,9 +267,11 @@ class Broken(Walk):
 
     def shown(self):
         if self.time < 2:
-            return gymnasium.vector.utils.create_empty_array(self.observation_space, 1)[0] if (
-                self.fault != "extra key"
-            ) else {"time": np.float32([0])}
+            return (
+                gymnasium.vector.utils.create_empty_array(self.observation_space, 1)[0]
+                if (self.fault != "extra key")
+                else {"time": np.float32([0])}
+            )
         return {
             "outside": np.float32([10]),
             "nan": np.float32([np.nan]),

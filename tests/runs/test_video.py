@@ -86,3 +86,22 @@ def test_real_envs_are_filmed_without_a_display(train, tmp_path, monkeypatch, en
     assert len(frames) > 5
     assert (frames[0] != frames[-1]).any()
     assert os.environ.get("SDL_VIDEODRIVER") == before
+
+
+class Thrifty(Lamp):
+    """Like highway-env, it draws nothing for SDL's dummy driver."""
+
+    def render(self):
+        return super().render() * (os.environ.get("SDL_VIDEODRIVER") != "dummy")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Elsewhere there is always a display.")
+def test_a_film_is_black_only_by_the_users_choice_and_with_a_warning(train, tmp_path, monkeypatch):
+    for name in ("DISPLAY", "WAYLAND_DISPLAY", "SDL_VIDEODRIVER"):
+        monkeypatch.delenv(name, raising=False)
+    agent, path = train("a2c", Thrifty, **BRIEF), tmp_path / "road.gif"
+    canter.evaluate(agent, episodes=1, video=path)
+    assert read(path)[-1].min() > 30
+    monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
+    with pytest.warns(UserWarning, match="nothing but black"):
+        canter.evaluate(agent, episodes=1, video=path)

@@ -31,12 +31,16 @@ def test_each_part_is_drawn_by_its_own_distribution_which_the_loss_sees_too():
     actor, count = Actor(settings, interface, policy_head(settings, interface)), 20_000
     legal = torch.tensor([1, 0, 1, 1, 1, 1, 0, 0, 0, 1, 1, 1], dtype=bool)  # The third choice allows nothing.
     step = {"observation": torch.randn(4).expand(count, -1), "action_mask": legal.expand(count, -1)}
-    drawn = Acting(actor, np.random.default_rng(0))({key: value.numpy().copy() for key, value in step.items()})
+    drawn = Acting(actor, np.random.default_rng(0))(
+        {key: value.numpy().copy() for key, value in step.items()}
+    )
     action, seen = torch.from_numpy(drawn["action"]), actor.module().get_dist(TensorDict(step, [count]))
 
     *logits, mean = actor.head(step["observation"][0]).split([3, 3, 2, 4, 2])
     masks = [mask | ~mask.any() for mask in legal.split([3, 3, 2, 4])]
-    choices = [Categorical(logits=own.where(mask, -torch.inf)) for own, mask in zip(logits, masks, strict=True)]
+    choices = [
+        Categorical(logits=own.where(mask, -torch.inf)) for own, mask in zip(logits, masks, strict=True)
+    ]
     normal = Normal(mean, np.exp(-0.5))
     for sample in (action, seen.sample()):
         for choice, indices in zip(choices, sample.T.long(), strict=False):
@@ -132,7 +136,9 @@ class Pair(ParallelEnv):
 
     def reset(self, seed=None, options=None):
         self.agents = list(self.envs)
-        return self.by_agent(env.reset(seed=seed and seed + slot) for slot, env in enumerate(self.envs.values()))
+        return self.by_agent(
+            env.reset(seed=seed and seed + slot) for slot, env in enumerate(self.envs.values())
+        )
 
     def step(self, actions):
         self.agents = []

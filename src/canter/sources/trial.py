@@ -60,7 +60,9 @@ class Trial:
             if self._steps <= 1:  # The run would end at once, and leave a folder behind.
                 raise
             is_ours = isinstance(error, EnvOutputError)
-            faults.append(str(error) if is_ours else f"At step {self._steps}: it raised {describe_error(error)}.")
+            faults.append(
+                str(error) if is_ours else f"At step {self._steps}: it raised {describe_error(error)}."
+            )
         if faults and warns:
             warnings.warn(f"{name} fails `canter check`, so mend it. {faults[0]}", stacklevel=2)
 

@@ -25,7 +25,13 @@ from canter.core.process_streams import private_streams
 from canter.envs.adapters.gym_env import make_gymnasium
 from canter.sources.envs.adoption import adopt
 from canter.sources.envs.atari_frames import AtariFrames
-from canter.sources.envs.evaluation import acting, collector_of, evaluation_env, gather_statistics, require_same_interface
+from canter.sources.envs.evaluation import (
+    acting,
+    collector_of,
+    evaluation_env,
+    gather_statistics,
+    require_same_interface,
+)
 from canter.sources.envs.source import EnvSource
 from canter.sources.instances import same_directory
 from canter.sources.user_code import users_code

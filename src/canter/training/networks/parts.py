@@ -34,13 +34,19 @@ class Parts(Distribution):
     _validate_args = False
 
     def __init__(
-        self, output: Tensor, scale: Tensor | None = None, mask: Tensor | None = None, *, counts: Sequence[int]
+        self,
+        output: Tensor,
+        scale: Tensor | None = None,
+        mask: Tensor | None = None,
+        *,
+        counts: Sequence[int],
     ) -> None:
         # Neighbours with equally many options are one tensor, so twenty of them cost no more calls than one.
         self._shapes = [(len(list(alike)), count) for count, alike in itertools.groupby(counts)]
         masks = [None] * len(self._shapes) if mask is None else self._by_choice(mask)
         self._choices = [
-            IndexCategorical(logits, mask=own) for logits, own in zip(self._by_choice(output), masks, strict=True)
+            IndexCategorical(logits, mask=own)
+            for logits, own in zip(self._by_choice(output), masks, strict=True)
         ]
         self._normals = [] if scale is None else [IndependentNormal(output[..., sum(counts) :], scale)]
         self._dtype = torch.promote_types(output.dtype, torch.float32)  # Half precision would round indices.
@@ -57,7 +63,9 @@ class Parts(Distribution):
     def drawn_from(self, noise: Record) -> Tensor:
         uniforms = zip(self._choices, self._by_choice(noise["random"]), strict=True)
         indices = [gumbel_choice(choice.logits, uniform) for choice, uniform in uniforms]
-        return self._joined(indices + [each.loc + each.scale * noise["standard_normal"] for each in self._normals])
+        return self._joined(
+            indices + [each.loc + each.scale * noise["standard_normal"] for each in self._normals]
+        )
 
     def log_prob(self, value: Tensor) -> Tensor:
         ends = [0, *itertools.accumulate(choices for choices, _ in self._shapes)]
@@ -67,7 +75,9 @@ class Parts(Distribution):
         return sum(terms[1:], terms[0])
 
     def entropy(self) -> Tensor:
-        terms = [each.entropy().sum(-1) for each in self._choices] + [each.entropy() for each in self._normals]
+        terms = [each.entropy().sum(-1) for each in self._choices] + [
+            each.entropy() for each in self._normals
+        ]
         return sum(terms[1:], terms[0])
 
     def _by_choice(self, options: Tensor) -> list[Any]:
