@@ -35,5 +35,6 @@ def _groups(controller: str) -> Iterator[Path]:
         for line in _MEMBERSHIPS.read_text().splitlines():
             _, controllers, path = line.split(":", 2)
             if not controllers or controller in controllers.split(","):
-                places |= {place := PurePosixPath(path.lstrip("/")), *place.parents}
+                own = PurePosixPath(path.lstrip("/"))
+                places |= {own, *own.parents}
     return (tree / place for tree in (_ROOT, _ROOT / controller) for place in places)

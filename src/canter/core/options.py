@@ -88,7 +88,7 @@ class Option(NamedTuple):
         return text.replace(",", " ").split()
 
     def _read_number(self, given: Any, kind: type) -> Any:
-        value = given
+        value: Any = given
         if isinstance(given, str):
             if kind is int and re.fullmatch(r"\d{1,3}\.\d{3}", given.strip()):  # 100.000 may mean 100000.
                 raise self._refusal("a whole number without a point, such as 1000 or 1e6", given)
@@ -98,7 +98,7 @@ class Option(NamedTuple):
                 value = None
         if isinstance(value, bool) or not isinstance(value, numbers.Real) or value != value:
             raise self._refusal("a whole number, such as 1000 or 1e6" if kind is int else "a number", given)
-        if abs(value) > _LARGEST[kind] and not value == self.limits.get("at_most") == math.inf:
+        if operator.gt(abs(value), _LARGEST[kind]) and not value == self.limits.get("at_most") == math.inf:
             raise self._refusal(f"a number below {_LARGEST[kind]:.0e} in size", given)
         if kind is int and value % 1:
             raise self._refusal("a whole number", given)

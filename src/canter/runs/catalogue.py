@@ -13,8 +13,7 @@ from canter.training import Algorithm, Dataset, Envs, EnvSettings, OfflineSettin
 
 _SETTINGS = {Envs: EnvSettings, Dataset: OfflineSettings}  # The least that each needs.
 # Words that `train` and config.toml use themselves.
-_TAKEN = ("algorithm", "env", "out", "config", "seeds", "callback", "progress", "json", "format")
-_TAKEN += ("objects", "versions")
+_TAKEN = "algorithm env out config seeds callback progress json format objects versions".split()
 # The classes that `train` was handed, so that this process can load their runs even if it cannot import them.
 _handed: weakref.WeakValueDictionary[str, type[Algorithm]] = weakref.WeakValueDictionary()
 

@@ -18,7 +18,9 @@ def capture(env: Any, foreign: dict[int, Any], started: bool = True) -> dict[str
     """The state of the env's generators, and what its `foreign` layers offer once it has `started`, as plain values."""
     base = env.unwrapped
     generator = base.np_random
-    start = {"generator": generator.bit_generator.state} if isinstance(generator, np.random.Generator) else {}
+    start: dict[str, Any] = {}
+    if isinstance(generator, np.random.Generator):
+        start["generator"] = generator.bit_generator.state
     if is_atari(base):
         start["emulator"] = np.frombuffer(base.clone_state(include_rng=True).serialize(), np.uint8)
     if isinstance(legacy := getattr(base, "random_state", None), np.random.RandomState):

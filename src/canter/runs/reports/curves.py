@@ -126,7 +126,7 @@ def _told_apart(folder: RunFolder) -> RunConfig:
 
 
 def _settings(config: RunConfig) -> dict[str, Any]:
-    values = dataclasses.asdict(config.settings) | config.objects
+    values: dict[str, Any] = dataclasses.asdict(config.settings) | config.objects
     values |= dict(sorted((f"env {key}", value) for key, value in values.pop("env_args").items()))
     return {name: value for name, value in values.items() if name not in _IGNORED}
 

@@ -39,7 +39,8 @@ class Port(NamedTuple):
     shape: tuple[int, ...]
 
     def __str__(self) -> str:
-        return f"{self.name}: {self.dtype} [{', '.join(['batch', *(str(size) if size >= 0 else 'entities' for size in self.shape)])}]"
+        sizes = (str(size) if size >= 0 else "entities" for size in self.shape)
+        return f"{self.name}: {self.dtype} [{', '.join(['batch', *sizes])}]"
 
 
 @plain_torch()
@@ -110,15 +111,13 @@ def _write(
 
 def _free_sizes(policy: Policy) -> list[dict[int, str]]:
     """For each input, the names of the dimensions that may have any size: the batch, and a Sequence's entities."""
-    return [
-        {0: "batch"}
-        | {
-            1: f"entities_{index}"
-            for index, prefix in enumerate(policy.interface.sequences)
-            if key in policy.interface.observation_codec.keys and key_parts(key)[: len(prefix)] == prefix
-        }
-        for key in policy.input_keys
-    ]
+    names = {
+        key: {1: f"entities_{index}"}
+        for index, prefix in enumerate(policy.interface.sequences)
+        for key in policy.interface.observation_codec.keys
+        if key_parts(key)[: len(prefix)] == prefix
+    }
+    return [{0: "batch"} | names.get(key, {}) for key in policy.input_keys]
 
 
 def _ports(policy: Policy) -> tuple[list[Port], list[Port]]:

@@ -58,7 +58,7 @@ class Parts(Distribution):
     deterministic_sample = mode
 
     def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
-        return self._joined([part.sample(sample_shape) for part in (*self._choices, *self._normals)])
+        return self._joined([part.sample(tuple(sample_shape)) for part in (*self._choices, *self._normals)])
 
     def drawn_from(self, noise: Record) -> Tensor:
         uniforms = zip(self._choices, self._by_choice(noise["random"]), strict=True)

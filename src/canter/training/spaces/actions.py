@@ -98,7 +98,8 @@ class Actions:
         """The env's actions for a network's, which is `[rows]` for an index and else `[rows, entries]`."""
         if self._is_plain_index:
             return {"action": action}
-        on_host, record = isinstance(action, np.ndarray), {}
+        on_host = isinstance(action, np.ndarray)
+        record: Record = {}
         if self._choice_columns:
             strides, counts, first = (
                 self._digits if on_host else (arrays.like(each, action) for each in self._digits)
@@ -110,7 +111,8 @@ class Actions:
                 indices = action[:, None] // strides % counts
             record |= self._split(indices + first, self._choice_columns)
         if self._number_columns:
-            action = action if self.numbers else action.reshape((action.shape[0], -1))[:, :0]
+            if not self.numbers:  # Its Boxes are empty.
+                action = action.reshape((action.shape[0], -1))[:, :0]
             radius, centre, low, high = (
                 self._stretch if on_host else (arrays.like(e, action) for e in self._stretch)
             )

@@ -46,7 +46,7 @@ class Padding:
         shape = (self._capacity, *(leaf.shape or ()))
         match leaf:
             case spaces.Box():
-                return spaces.Box(np.full(shape, leaf.low), np.full(shape, leaf.high), shape, leaf.dtype)  # type: ignore[arg-type]
+                return spaces.Box(np.full(shape, leaf.low), np.full(shape, leaf.high), shape, leaf.dtype)
             case spaces.Discrete() | spaces.MultiDiscrete():
                 counts = leaf.n if isinstance(leaf, spaces.Discrete) else leaf.nvec
                 return spaces.MultiDiscrete(np.full(shape, counts), start=np.full(shape, leaf.start))
