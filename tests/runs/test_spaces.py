@@ -12,6 +12,7 @@ from torch import nn
 import canter
 from canter.core.errors import UsageError
 from canter.sources.envs.source import env_source
+from tests.runs.test_drawn_spaces import run_file
 from tests.runs.test_training import resume, stop_at_frame, weights
 from tests.runs.test_users_envs import TINY
 from tests.toy_tasks import play
@@ -254,6 +255,29 @@ def test_neither_the_order_nor_the_number_of_entities_matters(train):
     np.testing.assert_allclose(act(others[:5]), act(others[4::-1]), rtol=1e-4)
     np.testing.assert_allclose(act(others), act(others[::-1]), rtol=1e-4)
     assert len({act(others[:count]).tobytes() for count in (0, 1, 5, 1000)}) == 4
+
+
+class Weighted(nn.Module):
+    def forward(self, observation):
+        others = observation["others"]
+        weights = others["present"] * others["entities"]["kind"]
+        return (others["entities"]["place"] * weights[..., None]).sum(1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("suffix", [".pt2", ".onnx"])
+@pytest.mark.parametrize("network", [None, Weighted])
+def test_an_exported_file_takes_any_number_of_entities(train, tmp_path, network, suffix):
+    agent = train("a2c", sampler(SCENE, spaces.Box(-99, 99, (1,))), **TINY, network=network)
+    inputs, _ = canter.export(agent, path := tmp_path / f"policy{suffix}")
+    ENTITY.seed(0)
+    for count, room in ((0, 1), (1, 1), (2, 5), (300, 300)):
+        others = [ENTITY.sample() for _ in range(room)]
+        given = {f"others_entities_{key}": [each[key] for each in others] for key in ENTITY}
+        given |= {"own": [0.5], "others_present": np.arange(room) < count}
+        (action,) = run_file(path, [np.array([given[port.name]], port.dtype) for port in inputs])
+        expected = agent.act({"own": [0.5], "others": tuple(others[:count])})
+        np.testing.assert_allclose(action[0], expected, atol=1e-4)
 
 
 def test_more_entities_than_there_is_room_for_are_never_dropped(train):

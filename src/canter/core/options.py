@@ -98,7 +98,10 @@ class Option(NamedTuple):
                 value = None
         if isinstance(value, bool) or not isinstance(value, numbers.Real) or value != value:
             raise self._refusal("a whole number, such as 1000 or 1e6" if kind is int else "a number", given)
-        if operator.gt(abs(value), _LARGEST[kind]) and not value == self.limits.get("at_most") == math.inf:
+        if (
+            typing.cast(float, abs(value)) > _LARGEST[kind]
+            and not value == self.limits.get("at_most") == math.inf
+        ):
             raise self._refusal(f"a number below {_LARGEST[kind]:.0e} in size", given)
         if kind is int and value % 1:
             raise self._refusal("a whole number", given)

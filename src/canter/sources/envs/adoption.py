@@ -81,6 +81,8 @@ def adopt(made: Any, interface: Interface, exact_rewards: bool = False) -> EnvBa
         return wrap(_fitted(made, interface), categorical_action_encoding=True)
     if type(made) is SyncVectorEnv and (interface.sequences or interface.mask_beside):
         made = SyncVectorEnv([functools.partial(_fitted, single, interface) for single in made.envs])
+    elif interface.sequences:
+        raise UsageError("A vector env cannot batch a Sequence space. Have the maker return a single env.")
     elif interface.mask_beside:
         made = WithMasks(made)
     return GymWrapper(made, categorical_action_encoding=True)

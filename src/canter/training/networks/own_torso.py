@@ -5,8 +5,6 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-import torch
 from torch import Tensor, nn
 
 from canter.core.errors import UsageError
@@ -20,19 +18,19 @@ class AsObserved(nn.Module):
     def __init__(self, interface: Interface) -> None:
         super().__init__()
         self._space, keys = interface.padding.space, list(interface.features.entries)
+        starts = interface.observation_starts
         self._leaves: dict[Path, tuple[int, Any]] = {}
         for path, leaf in walk_space(self._space):
             self._leaves[path] = (index := keys.index(interface.observation_codec.key_at(path))), leaf.shape
-            if np.any(start := getattr(leaf, "start", 0)):
-                self.register_buffer(
-                    f"start_{index}", torch.tensor(np.asarray(start, np.int64)), persistent=False
-                )
+            if (start := starts.get(keys[index])) is not None:
+                self.register_buffer(f"start_{index}", start, persistent=False)
 
     def forward(self, *entries: Tensor) -> Any:
         def value_at(path: Path) -> Tensor:
             index, shape = self._leaves[path]
             value, start = entries[index], getattr(self, f"start_{index}", None)
-            return (value if start is None else value + start).reshape(value.shape[0], *shape)
+            value = value if start is None else value + start
+            return value if value.ndim == 1 + len(shape) else value[:, 0]
 
         return assemble(self._space, (), value_at)
 

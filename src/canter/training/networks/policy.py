@@ -3,18 +3,16 @@
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
-from gymnasium import spaces
 from torch import Tensor, nn
 
 from canter.core.moments import RunningMoments
-from canter.core.record import FlatPolicy, Key, Record
+from canter.core.record import FlatPolicy, Record
 from canter.core.specs.base import generator_from_torch
 from canter.envs.adapters.spaces import walk_space
 from canter.training.networks.acting import Acting
 from canter.training.networks.actor import Actor
-from canter.training.spaces.interface import Interface
+from canter.training.spaces.interface import Interface, starts_in
 from canter.training.spaces.roster import Roster
 
 OBSERVATION_EPS = 1e-8
@@ -40,8 +38,8 @@ class Policy(nn.Module):
         size = interface.features.vector_size * self.normalizes
         self.register_buffer("mean", torch.zeros(size, dtype=torch.float64))
         self.register_buffer("deviation", torch.ones(size, dtype=torch.float64))
-        self._observation_starts = _starts(interface.observation_codec.keys, interface.padding.space)
-        self._action_starts = _starts(interface.action_codec.keys, interface.action_space)
+        self._observation_starts = interface.observation_starts
+        self._action_starts = starts_in(interface.action_codec.keys, interface.action_space)
         self._first_input_dims = len(next(walk_space(interface.padding.space))[1].shape or ())
         self.input_keys = list(interface.observation_codec.keys)
         if interface.mask_beside:
@@ -136,9 +134,3 @@ class TeamPolicy(nn.Module):
 
 def _standardized(observation: Any, mean: Any, deviation: Any) -> Any:
     return ((observation - mean) / deviation).clip(-OBSERVATION_CLIP, OBSERVATION_CLIP)
-
-
-def _starts(keys: list[Key], space: spaces.Space) -> dict[Key, Tensor]:
-    """The first option of each choice that does not count from 0."""
-    starts = zip(keys, (getattr(leaf, "start", 0) for _, leaf in walk_space(space)), strict=True)
-    return {key: torch.tensor(np.asarray(start, np.int64)) for key, start in starts if np.any(start)}

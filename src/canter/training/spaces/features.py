@@ -8,10 +8,9 @@ import torch
 
 from canter.core import arrays
 from canter.core.errors import UsageError
-from canter.core.record import Array, Key, Record, as_key, key_parts
+from canter.core.record import Array, Key, Record, key_parts
 from canter.core.specs import Binary, Categorical, MultiCategorical, TensorSpec
 from canter.training.spaces.images import Image
-from canter.training.spaces.sequences import PRESENT
 
 _MOST_ONE_HOTS = 2**22
 _WIDEST_ENTITY_RANGE = 1e6  # Bounds further apart say nothing of the usual values.
@@ -52,7 +51,7 @@ class Features:
         rest = {key: spec for key, spec in specs.items() if key not in taken}
         images = {key: Image.of(spec, version, largest.get(key, 0.0)) for key, spec in rest.items()}
         self.images = {key: image for key, image in images.items() if image}
-        self.vectors = {key: _Vector(key, spec, spec.shape) for key, spec in rest.items() if not images[key]}
+        self.vectors = {key: _Vector(key, spec) for key, spec in rest.items() if not images[key]}
         self.measured_keys = [*self.images, *(key for each in self.sequences for key in each.keys)]
         self.all_discrete = all(
             _is_choice(specs[key]) or isinstance(specs[key], Binary) for key in self.vectors
@@ -85,7 +84,7 @@ class Features:
         for index, entities in enumerate(self.sequences):
             features[f"entities_{index}"] = entities(record)
         for index, (key, spec) in enumerate(self.entries.items()):
-            entry = record[key].reshape((record[key].shape[0], *spec.shape))
+            entry = record[key] if record[key].ndim > spec.ndim else record[key][..., None]  # A scalar Box.
             features[f"entry_{index}"] = (
                 _floats(entry) if spec.dtype.is_floating_point else _with_common_dtype(entry)
             )
@@ -107,10 +106,11 @@ class Features:
 
 
 class _Vector:
-    """`[rows, size]` floats from the values under one key, of which each row has that `shape`."""
+    """`[rows, size]` floats from the values under one key; with two `leading` dimensions, for each entity."""
 
-    def __init__(self, key: Key, spec: TensorSpec, shape: torch.Size) -> None:
-        self.size = self._entries = shape.numel()
+    def __init__(self, key: Key, spec: TensorSpec, leading: int = 1) -> None:
+        self.size = self._entries = spec.shape[leading - 1 :].numel()
+        self._leading = leading
         self.is_choice = _is_choice(spec)
         if self.is_choice:
             counts = _option_counts(spec)[: self._entries]
@@ -126,11 +126,11 @@ class _Vector:
             )
 
     def __call__(self, array: Array) -> Array:
-        if array.ndim != 2:
-            array = array.reshape((array.shape[0], self._entries))
+        if array.ndim != self._leading + 1:
+            array = array.reshape((*array.shape[: self._leading], self._entries))
         if self.is_choice:
             choice, option = (arrays.like(column, array) for column in self._columns)
-            array = array[:, choice] == option
+            array = array[..., choice] == option
         return _floats(array)
 
 
@@ -139,8 +139,8 @@ class _Entities:
 
     def __init__(self, prefix: tuple[str, ...], specs: dict[Key, Any], largest: Mapping[Key, float]) -> None:
         self.keys = [key for key in specs if key_parts(key)[: len(prefix)] == prefix]
-        self.prefix, self._present = prefix, as_key((*prefix, PRESENT))
-        self._vectors = {key: _Vector(key, specs[key], specs[key].shape[1:]) for key in self.keys}
+        self.prefix = prefix
+        self._vectors = {key: _Vector(key, specs[key], leading=2) for key in self.keys}
         ranges = [
             _usual_range(specs[key], vector.size, largest.get(key, 0.0))
             for key, vector in self._vectors.items()
@@ -151,13 +151,7 @@ class _Entities:
         self.width = len(self._centre) - 1
 
     def __call__(self, record: Record) -> Array:
-        present = record[self._present]
-        rows, capacity = present.shape
-        parts = [
-            vector(record[key].reshape((rows * capacity, *record[key].shape[2:])))
-            for key, vector in self._vectors.items()
-        ]
-        joined = arrays.concatenate(parts, 1).reshape((rows, capacity, self.width + 1))
+        joined = arrays.concatenate([vector(record[key]) for key, vector in self._vectors.items()], 2)
         centre, radius = (arrays.like(each, joined) for each in (self._centre, self._radius))
         return (joined - centre) / radius * joined[..., -1:]
 

@@ -7,12 +7,13 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+import torch
 from gymnasium import spaces
 
 from canter.core.errors import UsageError
 from canter.core.record import Key, as_key, key_parts
 from canter.envs.adapters.masks import MaskReader
-from canter.envs.adapters.spaces import SpaceCodec
+from canter.envs.adapters.spaces import SpaceCodec, walk_space
 from canter.training.spaces.actions import Actions
 from canter.training.spaces.features import Features
 from canter.training.spaces.sequences import PRESENT, Padding, sequences_in
@@ -99,6 +100,11 @@ class Interface:
         return [key_parts(key_at((*path, PRESENT)))[:-1] for path in sequences_in(self.observation_space)]
 
     @property
+    def observation_starts(self) -> dict[Key, torch.Tensor]:
+        """They fit any number of entities."""
+        return starts_in(self.observation_codec.keys, Padding(self.observation_space, 1).space)
+
+    @property
     def discrete(self) -> bool:
         return self.actions.discrete
 
@@ -130,6 +136,12 @@ class Interface:
 def same_space(one: spaces.Space, other: spaces.Space) -> bool:
     """Gymnasium's own comparison forgives small changes of bounds, and another order of keys."""
     return _describe(one) == _describe(other)
+
+
+def starts_in(keys: list[Key], space: spaces.Space) -> dict[Key, torch.Tensor]:
+    """The first option of each choice that does not count from 0."""
+    starts = zip(keys, (getattr(leaf, "start", 0) for _, leaf in walk_space(space)), strict=True)
+    return {key: torch.tensor(np.asarray(start, np.int64)) for key, start in starts if np.any(start)}
 
 
 def stored_largest(values: Mapping[str, Any]) -> tuple[tuple[Key, float], ...]:
