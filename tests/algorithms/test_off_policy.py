@@ -169,7 +169,7 @@ def test_a_lengthened_run_grows_its_buffer(tmp_path):
 
 @pytest.mark.parametrize(("envs", "ratio"), [(1, 0.25), (1, 0.29), (3, 0.25), (8, 1.0), (5, 2.5), (1, 0.005)])
 def test_updates_follow_the_frames(envs, ratio):
-    settings = {"num_envs": envs, "updates_per_frame": ratio, "warmup_frames": 20, "hidden": 8}
+    settings = {"num_envs": envs, "updates_per_frame": ratio, "warmup_frames": 20, "hidden": (8,)}
     with built("dqn", "CartPole-v1", backend="fused", **settings) as algorithm:
         while algorithm.experience.frames < 420:
             algorithm.advance()
@@ -221,18 +221,19 @@ def test_no_return_spans_episodes_that_were_lost():
     np.testing.assert_array_equal(sample["steps_to_next_obs"], np.array([3, 3, 2, 1] * 2)[sample["index"]])
 
 
-def test_collecting_in_place_gives_what_collecting_does():
-    batches = []
-    for in_place in (False, True):
-        with built("dqn", "CartPole-v1", num_envs=3, clip_rewards=True) as algorithm:
+def test_a_buffer_that_is_written_from_refilled_arrays_holds_what_it_would_otherwise():
+    results = []
+    for is_refilled in False, True:
+        with built(
+            "dqn", "CartPole-v1", num_envs=3, rollout_steps=4, clip_rewards=True, buffer_size=500
+        ) as algorithm:
             envs, replay = algorithm.experience, algorithm.replay
-            keys, act = list(replay._sources.values()), replay._act_at_random
-            made = (envs._refill(keys, act, {}) if in_place else envs._roll_out({}, act) for _ in range(60))
-            batches.append(
-                ([{key: batch[key].copy() for key in keys} for batch in made], envs._drain_figures())
-            )
-    torch.testing.assert_close(*batches, rtol=0, atol=0)
-    assert batches[0][1]["episodes"] > 3
+            envs._loop = envs._loop if is_refilled else None
+            for _ in range(60):
+                replay.collect(epsilon=0.5)
+            results.append((replay._buffer.state_dict()["storage"]["rows"], envs._drain_figures()))
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+    assert results[0][1]["episodes"] > 3
 
 
 @pytest.mark.parametrize(("name", "discrete"), KINDS)

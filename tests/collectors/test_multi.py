@@ -17,7 +17,7 @@ from canter.core.pool import WorkerError
 from canter.core.specs import Unbounded
 from canter.data import LazyTensorStorage, SliceSampler, TensorDictReplayBuffer
 from canter.envs import ArrayEnv, GymEnv, ParallelEnv, SerialEnv
-from canter.envs.native import Pendulum
+from canter.envs.twins import Pendulum
 from tests.collectors.common import IDS, Sum, gaussian_actor, reloaded, take
 from tests.processes import all_end, ctrl_c_after, footprint, named_blocks
 from tests.toy_envs import ArrayCounter, Counter, assert_same, values
@@ -280,7 +280,7 @@ def test_a_killed_worker_is_named_and_nothing_is_left(kind):
 @pytest.mark.parametrize("kind", [Collector, MultiSyncCollector, MultiAsyncCollector])
 def test_memory_and_descriptors_are_flat_over_a_million_steps(kind):
     def make():
-        return Pendulum(100)
+        return Pendulum().batched(100)
 
     with kind(
         make if kind is Collector else [make] * 2, gaussian_actor(), frames_per_batch=1000

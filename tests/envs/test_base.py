@@ -12,7 +12,7 @@ from canter.core.errors import EnvOutputError, UsageError
 from canter.core.policy import RandomPolicy
 from canter.core.specs import Bounded, Categorical, Composite, Unbounded
 from canter.envs import EnvBase, GymEnv, GymWrapper, SerialEnv, StepCounter, TransformedEnv, VecNorm
-from canter.envs.native import CartPole
+from canter.envs.twins import CartPole
 from tests.toy_envs import ArrayCounter, Counter, GymCounter, assert_same, copy_observation, values
 
 SINGLE = {"gym": lambda length: GymWrapper(GymCounter(length)), "tensordict": Counter}
@@ -225,7 +225,7 @@ def test_mistakes_get_clear_errors():
 
 
 RESUMABLE = {
-    "twin": lambda: CartPole(3),
+    "twin": lambda: CartPole().batched(3),
     "gym": lambda: GymEnv("CartPole-v1"),
     "stochastic gym": lambda: SerialEnv(3, lambda: GymEnv("FrozenLake-v1")),
     "transformed": lambda: SerialEnv(2, lambda: GymEnv("CartPole-v1").append_transform(VecNorm())),

@@ -14,6 +14,7 @@ from canter.core.arrays import to_host, torch_dtype
 
 Arrays = dict[Any, np.ndarray]
 _MOST_LAYOUTS = 64
+_form = operator.attrgetter("shape", "dtype")
 
 
 class Pinned(Captured):
@@ -28,8 +29,13 @@ class Pinned(Captured):
             key: torch.zeros(array.shape, dtype=torch_dtype(array.dtype), device="cpu")
             for key, array in example.items()
         }
+
         # It gets copies, since it may keep one. Those that it never reads are not made on a replay.
-        super().__init__(lambda: function({key: each.clone() for key, each in tensors.items()}, *constants))
+        def on_inputs() -> dict[Any, torch.Tensor]:
+            results = function({key: each.clone() for key, each in tensors.items()}, *constants)
+            return {key: each.contiguous() for key, each in results.items()}
+
+        super().__init__(on_inputs)
         self.__qualname__, self._is_quiet = getattr(function, "__qualname__", "a function"), is_quiet
         self.inputs: Arrays = {key: tensor.numpy() for key, tensor in tensors.items()}
         self.results: Arrays = {}
@@ -37,7 +43,7 @@ class Pinned(Captured):
         self._modes: Any = None
         self._values: list[Any] = []
 
-    def __call__(self) -> Arrays:  # type: ignore[override]
+    def __call__(self) -> Arrays:
         if plan := self.ready():
             plan.replay()
             return self.results
@@ -55,7 +61,7 @@ class Pinned(Captured):
             return None
         if self._inputs and not all(map(operator.is_, map(Slot.get, self._inputs), self._values)):
             return None
-        if modes() != self._modes or not (plan.gradients.stand_as_recorded() and plan.is_current()):
+        if modes() != self._modes or not plan.stands():
             return None
         self._calls += calls
         plan.calls += calls
@@ -71,15 +77,21 @@ class OnArrays:
     def __init__(self, function: Callable[..., Mapping[Any, Any]], is_quiet: bool = False) -> None:
         self._function, self._is_quiet = function, is_quiet
         self._pinned: dict[Any, Pinned] = {}
+        self._last_layout: Any = None
 
     def __call__(self, arrays: Arrays, *constants: Any) -> Arrays:
         return self.filled(arrays, constants)()
 
     def filled(self, arrays: Arrays, constants: Any = ()) -> Pinned:
-        pinned = self.pinned(arrays, constants)
-        for place, array in zip(pinned.inputs.values(), arrays.values()):  # noqa: B905
+        layout = constants, *arrays, *map(_form, arrays.values())
+        if layout != self._last_layout:  # Comparing is quicker than hashing.
+            self._last_layout, self._last = (
+                layout,
+                self._pinned.get(layout) or self._add(layout, arrays, constants),
+            )
+        for place, array in zip(self._last.inputs.values(), arrays.values()):  # noqa: B905
             place[...] = array
-        return pinned
+        return self._last
 
     def padded(self, arrays: Arrays, size: int) -> Arrays:
         """For a function that takes each row by itself: one plan of `size` rows serves any number up to that."""
@@ -90,10 +102,6 @@ class OnArrays:
         for place, array in zip(pinned.inputs.values(), arrays.values()):  # noqa: B905
             place[: len(array)] = array
         return {key: result[: len(array)] for key, result in pinned().items()}
-
-    def pinned(self, example: Arrays, constants: Any = ()) -> Pinned:
-        layout = constants, *example, *[(array.shape, array.dtype) for array in example.values()]
-        return self._pinned.get(layout) or self._add(layout, example, constants)
 
     def _add(self, layout: Any, example: Arrays, constants: Any) -> Pinned:
         pinned = Pinned(self._function, example, constants, self._is_quiet)

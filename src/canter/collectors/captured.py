@@ -59,5 +59,5 @@ def _act(policy: Any, form: tuple[Any, ...], step: Record) -> Record:
     return {
         key: value.detach().reshape(batch_size.numel(), *value.shape[len(batch_size) :])
         for key, value in policy(data).items(True, True)
-        if isinstance(value, Tensor) and not (value is given.get(key) and value._version == versions[key])
+        if isinstance(value, Tensor) and not (value._version == versions.get(key) and value is given[key])
     }

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from canter.core import snapshot
-from canter.core.arrays import any_true
 from canter.core.record import FlatPolicy, Record
 from canter.envs.base import EnvBase
 from canter.envs.rollout import Allocate, run_steps
@@ -45,21 +44,6 @@ class FlatCollector:
             self.restart()  # The env may have moved on without us.
             raise
 
-    def refill(self, policy: FlatPolicy, places: list[tuple[Record, Record]]) -> None:
-        """`collect` into `places_in` an earlier batch: for a few steps, new arrays cost more than the steps."""
-        env, state = self.env, self.state
-        for before, after in places:
-            if any_true(state["done"]):
-                env._restart_ended(state)
-            for key, array in policy(state).items():
-                state[key if type(key) is str else key[1]] = array  # Its own state, for the following step.
-            for key, place in before.items():
-                place[...] = state[key]
-            state.update(env._step_rows(state))
-            for key, place in after.items():
-                place[...] = state[key]
-            del state["reward"]
-
     def restart(self) -> None:
         """Drop the running episodes: the next call begins new ones."""
         self.state = {}
@@ -75,14 +59,3 @@ class FlatCollector:
             warn_of_restart()
             self.restart()
         return restored
-
-
-def places_in(batch: Record) -> list[tuple[Record, Record]]:
-    """For each step of `batch`, views of what was there before it and of what followed."""
-    return [
-        (
-            {key: array[:, time] for key, array in batch.items() if isinstance(key, str)},
-            {key[1]: array[:, time] for key, array in batch.items() if not isinstance(key, str)},
-        )
-        for time in range(batch["next", "done"].shape[1])
-    ]

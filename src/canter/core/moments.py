@@ -3,9 +3,12 @@
 import math
 from collections.abc import Mapping, Sequence
 
+import numba
 import numpy as np
 import torch
 
+from canter.core import routine
+from canter.core.addresses import address, c_function, pointer
 from canter.core.errors import UsageError
 from canter.core.jit import kernel
 from canter.core.record import Array
@@ -16,8 +19,16 @@ class RunningMoments:
 
     def __init__(self, shape: Sequence[int]) -> None:
         self.shape = tuple(shape)
-        self.count = 0.0
+        self._count = np.zeros(1)  # In an array, so that machine code can add to it.
         self._mean, self._variance = np.zeros(math.prod(shape)), np.ones(math.prod(shape))
+
+    @property
+    def count(self) -> float:
+        return self._count.item()
+
+    @count.setter
+    def count(self, count: float) -> None:
+        self._count[0] = count
 
     @property
     def mean(self) -> np.ndarray:
@@ -46,6 +57,24 @@ class RunningMoments:
         )
         dtype = values.dtype if values.is_floating_point() else torch.float32
         return ((values - mean) / deviation).clamp(-limit, limit).to(dtype)
+
+    def instruction(
+        self, values: np.ndarray, marked: np.ndarray, out: np.ndarray, eps: float, clip: float
+    ) -> routine.Instruction:
+        """`update` by the `marked` rows of float32 `values`, and `normalize` those rows into `out`."""
+        held = (
+            values,
+            marked,
+            out,
+            self._count,
+            self._mean,
+            self._variance,
+            np.array([eps, clip]),
+            values.copy(),
+        )
+        table = np.array([address(array) for array in held])
+        call = c_function(_observe), address(table), *values.shape, 0, 0
+        return routine.native(call, lambda: self.update(values[marked.ravel()]), (held, table))
 
     def _as_matrix(self, values: np.ndarray) -> np.ndarray:
         if values.shape[values.ndim - len(self.shape) :] != self.shape:
@@ -135,3 +164,32 @@ def _normalize(
         for column in range(rows.shape[1]):
             value = (rows[row, column] - mean[column]) / max(np.sqrt(variance[column]), eps)
             out[row, column] = limit if value > limit else -limit if value < -limit else value
+
+
+def _observe(address: int, rows: int, width: int, _: int, __: int) -> int:
+    table, shape = numba.carray(pointer(address), 8, np.int64), (rows, width)
+    values, out = (
+        numba.carray(pointer(table[0]), shape, np.float32),
+        numba.carray(pointer(table[2]), shape, np.float32),
+    )
+    marked, count = (
+        numba.carray(pointer(table[1]), rows, np.bool_),
+        numba.carray(pointer(table[3]), 1, np.float64),
+    )
+    mean, variance = (
+        numba.carray(pointer(table[4]), width, np.float64),
+        numba.carray(pointer(table[5]), width, np.float64),
+    )
+    eps, clip = numba.carray(pointer(table[6]), 2, np.float64)
+    chosen, added = numba.carray(pointer(table[7]), shape, np.float32), 0
+    for row in range(rows):
+        for column in range(width):
+            chosen[added, column] = values[row, column]
+        added += marked[row]
+    if not _merge(chosen[:added], count[0], mean, variance):
+        return 1
+    count[0] += added
+    for row in range(rows):
+        if marked[row]:
+            _normalize(values[row : row + 1], mean, variance, eps, clip, out[row : row + 1])
+    return 0

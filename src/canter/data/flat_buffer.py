@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -157,12 +157,27 @@ class FlatBuffer:
                 if batch.size
             ]
             before = storage._written
-            for size, marks, rows in prepared:
-                for start, first, count in self.writer._spans(storage, size):
-                    storage._put(rows, start, first, count)
-                    storage._written += count
-                sampler._commit(storage, size, marks)
+            for each in prepared:
+                self._commit(*each)
         return before
+
+    def _commit(self, size: int, marks: Any, rows: Any) -> None:
+        storage = self.storage
+        for start, first, count in self.writer._spans(storage, size):
+            storage._put(rows, start, first, count)
+            storage._written += count
+        self.sampler._commit(storage, size, marks)
+
+    def _writer_of(self, record: Record) -> Callable[[], None]:
+        """`extend_flat` for arrays that are refilled, with the checks made once if it can write from views of them."""
+        batch = as_batch(record, {}, self.storage.ndim)
+        rows = self.storage._prepare(batch)
+        if not all(
+            isinstance(rows[key], np.ndarray) and np.may_share_memory(rows[key], record[key])
+            for key in record
+        ):
+            return lambda: self.extend_flat(record)
+        return lambda: self._commit(batch.size, self.sampler._prepare(batch, None), rows)
 
     def _draw(self, batch_size: int) -> Draw:
         if type(batch_size) is not int or batch_size < 1:

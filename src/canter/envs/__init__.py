@@ -13,6 +13,7 @@ from canter.envs.bandit import DatasetBanditEnv
 from canter.envs.base import EnvBase
 from canter.envs.batched import EnvCreator, SerialEnv
 from canter.envs.check import check_env_specs
+from canter.envs.kernel.env import KernelEnv
 from canter.envs.mdp import step_mdp
 from canter.envs.parallel import ParallelEnv
 from canter.envs.transforms import *  # noqa: F403
@@ -26,6 +27,7 @@ __all__ = [
     "ExplorationType",
     "GymEnv",
     "GymWrapper",
+    "KernelEnv",
     "ParallelEnv",
     "PettingZooWrapper",
     "SerialEnv",

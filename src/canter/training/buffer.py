@@ -21,13 +21,18 @@ class StepBuffer(ReplayBuffer):
         storage = LazyTensorStorage(size, ndim=2, store_once=_stacked_frames(interface))
         super().__init__(storage=storage, multi_step=multi_step, **options)
         self._has_images, self._batch_size = interface.has_images, settings.batch_size
+        self._refilled: Record | None = None
+        self._write_again: Any = None
 
     def keep(self, steps: Record) -> None:
-        if not self._has_images:
-            return self.extend_flat(steps)
-        with warnings.catch_warnings():  # Very short episodes share few frames, which no flag can change.
-            warnings.filterwarnings("ignore", "store_once shares few frames")
-            self.extend_flat(steps)
+        """If `steps` is the dict of the last call, its arrays are the same ones, and are not checked again."""
+        if self._has_images:
+            with warnings.catch_warnings():  # Very short episodes share few frames, which no flag can change.
+                warnings.filterwarnings("ignore", "store_once shares few frames")
+                return self.extend_flat(steps)
+        if steps is not self._refilled:
+            self._refilled, self._write_again = steps, self._writer_of(steps)
+        self._write_again()
 
     def draw(self, experience: Any) -> Record:
         """A sample as a loss takes it, normalised by the present statistics of `experience`."""

@@ -1,6 +1,5 @@
 """One update, written once in plain torch, on whichever backend the run has."""
 
-import collections
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -10,15 +9,14 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from canter.capturing import capture
+from canter.capturing.pinned import OnArrays
+from canter.core import arrays
 from canter.core.errors import UsageError
-from canter.core.record import Record, to_tensor, wrap
+from canter.core.record import Record, to_array, wrap
 
 Terms = dict[str, Tensor]
-Figures = tuple[
-    str, Tensor, Tensor | None
-]  # The names, one a line; their values; and any errors of the rows.
+Figures = dict[Any, Any]  # All values in one vector, under their names. Then any errors of the rows.
 _MAIN, _ERRORS = "main", "errors of the rows"
-_MOST_LAYOUTS = 16
 _OFTEN = 10
 
 
@@ -65,14 +63,16 @@ class Learner:
         self._first_rates = {
             name: float(adam.param_groups[0]["lr"]) for name, adam in self._optimizers.items()
         }
+        self._rates: list[tuple[Any, Any, float]] = []
         self._update = update = _Update(terms, self._optimizers, targets, settings.max_grad_norm)
         self._whole, self._gradient, self._apply = (
             _on_backend(function, settings) for function in (update.whole, update.gradient, update.apply)
         )
+        is_pinned = settings.backend == "fused" and settings.device == "cpu"
+        self._on_arrays = OnArrays(update.whole) if is_pinned else None
         self._target_every = getattr(settings, "target_every", 1)
         self._count, self._scale = 0, 1.0
-        self._sums: dict[str, tuple[Any, int]] = {}  # By their names, the sums of figures and their count.
-        self._inputs: dict[Any, tuple[int, list[Any]]] = {}
+        self._sums: dict[Any, list[Any]] = {}  # By their names, the sums of figures and their count.
 
     def step(self, batch: Record, *flags: Any, hold: Sequence[str] = ()) -> Tensor | None:
         """One update on a dict of arrays. Returns each row's "td_error" if the batch has a "priority_weight".
@@ -82,15 +82,16 @@ class Learner:
             hold: groups that stay as they are in this update. Their terms, "loss_NAME", are left out.
         """
         self._schedule()
-        given, hold = self._handed_over(batch), tuple(hold)
         # Targets that move seldom are not worth a capture of their own.
         moves = self._target_every <= _OFTEN and self._count % self._target_every == 0
-        if self._ranks.size == 1:
-            names, values, errors = self._whole(given, flags, hold, moves)
+        if self._ranks.size > 1:
+            figures, gradient = self._gradient(self._on_device(batch), flags, tuple(hold))
+            self._note(self._apply(self._ranks.average(gradient), tuple(hold), moves))
+        elif self._on_arrays and type(batch) is dict:
+            figures = self._on_arrays.filled(batch, (flags, tuple(hold), moves))()
         else:
-            (names, values, errors), gradient = self._gradient(given, flags, hold)
-            self._note(*self._apply(self._ranks.average(gradient), hold, moves)[:2])
-        self._note(names, values)
+            figures = self._whole(self._on_device(batch), flags, tuple(hold), moves)
+        errors = self._note(figures)
         self._finish(moves)
         return errors
 
@@ -101,19 +102,24 @@ class Learner:
         for piece in pieces:
             for name, value in self._update.backward(self._update.terms(piece), ()).items():
                 figures[name] = figures.get(name, 0) + value
-        self._note(*_stacked(figures | self._update.descend((), False))[:2])
+        self._note(_stacked(figures | self._update.descend((), False)))
         self._finish(False)
 
     def figures(self) -> dict[str, float]:
         """The mean of each figure since the last call, and the learning rate; nothing if there was no update."""
         if not self._sums:
             return {}
-        totals, counts = collections.defaultdict[str, float](float), collections.Counter[str]()
-        for names, (total, count) in self._sums.items():
-            for name, value in zip(names.split("\n"), total.tolist(), strict=True):
-                totals[name] += value
-                counts[name] += count
-        means, self._sums = {name: total / counts[name] for name, total in totals.items()}, {}
+        sums, self._sums = self._sums, {}
+        names, (total, count) = sums.popitem()
+        means = dict(zip(names, (total / count if count > 1 else total).tolist()))  # noqa: B905
+        counts = sums and dict.fromkeys(names, count)
+        for names, (total, count) in sums.items():  # Some updates had other terms.
+            for name, value in zip(names, total.tolist(), strict=True):
+                before = counts.get(name, 0)
+                means[name], counts[name] = (
+                    (means.get(name, 0) * before + value) / (before + count),
+                    before + count,
+                )
         if self._ranks.size > 1:  # All ranks must see the same figures, to stop together if one is NaN.
             means = dict(
                 zip(means, self._ranks.stack(np.array([*means.values()])).mean(0).tolist(), strict=True)
@@ -131,42 +137,41 @@ class Learner:
         self._count = state["count"]
         for name, adam in self._optimizers.items():
             adam.load_state_dict(adam.state_dict() | {"state": state["moments"][name]})
+        self._rates = []
 
     def _schedule(self) -> None:
         self._count += 1
         scale = self._algorithm.schedule(self._settings.lr_schedule)
         if self._count < self._warmup:
             scale *= self._count / self._warmup
-        for name, adam in self._optimizers.items() if scale != self._scale else ():
-            group, lr = adam.param_groups[0], self._first_rates[name] * scale
-            group["lr"] = group["lr"].fill_(lr) if isinstance(group["lr"], Tensor) else lr
-        self._scale = scale
+        if scale != self._scale:
+            self._scale, self._rates = scale, self._rates or self._find_rates()
+            for owner, key, first in self._rates:
+                owner[key] = first * scale
 
-    def _handed_over(self, batch: Record) -> Any:
-        """Each argument slows a captured call, so a batch is copied into tensors that stay, and named by a number."""
-        settings, kept = self._settings, self._update.batches
-        if settings.backend != "fused" or settings.device != "cpu" or type(batch) is not dict:
-            return _as_tensordict(batch).to(settings.device)
-        layout = *batch, *[(array.shape, array.dtype) for array in batch.values()]
-        if layout not in self._inputs:
-            if len(kept) == _MOST_LAYOUTS:
-                return batch
-            kept.append(
-                {
-                    key: to_tensor(array).clone(memory_format=torch.contiguous_format)
-                    for key, array in batch.items()
-                }
-            )
-            self._inputs[layout] = len(kept) - 1, [tensor.numpy() for tensor in kept[-1].values()]
-        number, places = self._inputs[layout]
-        for place, array in zip(places, batch.values(), strict=True):
-            place[...] = array
-        return number
+    def _find_rates(self) -> list[tuple[Any, Any, float]]:
+        """Where each group's rate is written, and its first value."""
+        places: list[Any] = []
+        for name, adam in self._optimizers.items():
+            group = adam.param_groups[0]
+            place = (to_array(group["lr"]), ()) if isinstance(group["lr"], Tensor) else (group, "lr")
+            places.append((*place, self._first_rates[name]))
+        return places
 
-    def _note(self, names: str, values: Tensor) -> None:
-        own = values.numpy() if values.is_cpu else values  # Reading from a GPU would wait for it.
-        total, count = self._sums.get(names) or (None, 0)
-        self._sums[names] = total + own if count else own, count + 1
+    def _on_device(self, batch: Any) -> Any:
+        return _as_tensordict(batch).to(self._settings.device)
+
+    def _note(self, figures: Figures) -> Any:
+        """Adds them to the sums, and returns any errors of the rows."""
+        for names, values in figures.items():
+            if names == _ERRORS:
+                return torch.from_numpy(values.copy()) if type(values) is np.ndarray else values
+            if (entry := self._sums.get(names)) is None:
+                self._sums[names] = [arrays.copy(values), 1]
+            else:  # On a GPU they stay tensors, since reading one would wait for it.
+                entry[0] += values
+                entry[1] += 1
+        return None
 
     def _finish(self, has_moved_targets: bool) -> None:
         self._algorithm.updates += 1
@@ -183,7 +188,6 @@ class _Update:
         self.terms, self._optimizers, self._max_grad_norm = terms, optimizers, max_grad_norm
         self.targets = targets
         self._groups = {name: adam.param_groups[0]["params"] for name, adam in optimizers.items()}
-        self.batches: list[Record] = []
         self._weights = [weight for weights in self._groups.values() for weight in weights]
 
     def whole(self, batch: Any, flags: tuple[Any, ...], hold: tuple[str, ...], moves: bool) -> Figures:
@@ -244,7 +248,7 @@ class _Update:
         return norms
 
     def _judge(self, batch: Any, flags: tuple[Any, ...], hold: tuple[str, ...]) -> Terms:
-        batch = _as_tensordict(self.batches[batch] if isinstance(batch, int) else batch)
+        batch = _as_tensordict(batch)
         figures = self.backward(self.terms(batch, *flags), hold)
         return figures | {_ERRORS: batch["td_error"].reshape(-1)} if "priority_weight" in batch else figures
 
@@ -254,8 +258,8 @@ class _Update:
 
 
 def _stacked(figures: Terms) -> Figures:
-    errors = figures.pop(_ERRORS, None)
-    return "\n".join(figures), torch.stack([figure.float() for figure in figures.values()]), errors
+    errors = {_ERRORS: figures.pop(_ERRORS)} if _ERRORS in figures else {}
+    return {tuple(figures): torch.stack([figure.float() for figure in figures.values()])} | errors
 
 
 def _as_tensordict(batch: Any) -> Any:
@@ -270,8 +274,15 @@ def _adam(weights: list[Tensor], lr: float, weight_decay: float, settings: Any) 
     options: dict[str, Any] = {"lr": lr, "fused": True if settings.backend == "torch" else None}
     if settings.backend == "compile":  # As a tensor, the rate can change without a new compilation.
         options = {"lr": torch.tensor(lr, device=settings.device), "capturable": weights[0].is_cuda}
+    elif settings.backend == "fused" and settings.device == "cpu":  # Nor does it need a new recording.
+        options = {"lr": torch.tensor(lr, dtype=torch.float64)}
     kind = torch.optim.AdamW if weight_decay else torch.optim.Adam
-    return kind(weights, eps=settings.adam_eps, weight_decay=weight_decay, **options)
+    adam = kind(weights, eps=settings.adam_eps, weight_decay=weight_decay, **options)
+    if settings.backend == "fused":  # A first step that makes the moments would be recorded for itself alone.
+        for weight in weights:
+            moments = {name: torch.zeros_like(weight) for name in ("exp_avg", "exp_avg_sq")}
+            adam.state[weight] = {"step": torch.tensor(0.0), **moments}
+    return adam
 
 
 def _on_backend(function: Callable[..., Any], settings: Any) -> Callable[..., Any]:

@@ -29,6 +29,8 @@ class Replay:
 
     def __init__(self, envs: Envs, actor: Any, *, squared_errors: bool = True) -> None:
         self._envs, self._squared, self._given = envs, squared_errors, 0
+        self._batch: Record | None = None  # The envs' last, which they may refill.
+        self._restarts = 0
         self._settings = settings = envs._settings
         envs.follow(actor, settings._steps_per_batch())
         seen = [*envs.interface.features.keys, *["action_mask"] * bool(envs.interface.mask_key)]
@@ -46,11 +48,13 @@ class Replay:
         envs, settings = self._envs, self._settings
         # A run that starts from another's networks has better than random actions to warm up with.
         at_random = envs.frames < settings.warmup_frames and not settings.init_from
-        batch = envs._refill(self._sources.values(), self._act_at_random if at_random else None, options)
-        steps = {key: batch[source] for key, source in self._sources.items()}
-        if settings.n_step > 1:  # No return may span episodes that were lost.
-            steps[TRAJ_IDS] = np.full(batch[DONE].shape[:2], envs._restarts, np.int32)
-        self._buffer.keep(steps)
+        batch = envs._roll_out(options, self._act_at_random if at_random else None)
+        if batch is not self._batch or envs._restarts != self._restarts:
+            self._batch, self._restarts = batch, envs._restarts
+            self._steps = {key: batch[source] for key, source in self._sources.items()}
+            if settings.n_step > 1:  # No return may span episodes that were lost.
+                self._steps[TRAJ_IDS] = np.full(batch[DONE].shape[1::-1], envs._restarts, np.int32).T
+        self._buffer.keep(self._steps)
 
     def due(self) -> Iterator[Record]:
         """The batches that the frames so far have earned, each drawn when it is asked for."""

@@ -13,6 +13,7 @@ from canter.objectives.ppo import DEVIATION_FLOOR
 from canter.objectives.statistics import standardized
 
 ROWS_AT_ONCE = 256
+_BYTES_AT_ONCE = 2**17  # Small minibatches are gathered together, as many as stay in the cache.
 _KEPT_OF_NEXT = ("observation", "reward", "done", "terminated")
 
 
@@ -75,14 +76,18 @@ def minibatches(
     is_real, places = places < bounds[1:], np.minimum(places, bounds[1:] - 1)
     mask = None if is_real.all() else is_real[..., None].repeat(length, -1) if length else is_real
     standardizes = "advantage" in batch and getattr(experience._settings, "normalize_advantage", False)
-    for _ in range(epochs):
-        order = present[experience.rng.permutation(count)[places] if size else places]
-        advantages = _standardized(rows._flat["advantage"][order], mask, ranks) if standardizes else None
-        for part in range(parts):
-            minibatch = rows.take(order[part])
-            if advantages is not None:
-                minibatch["advantage"] = advantages[part]
-            yield minibatch if mask is None else minibatch | {MASK_KEY: mask[part]}
+    orders = [present[experience.rng.permutation(count)[places] if size else places] for _ in range(epochs)]
+    order, masks = np.concatenate(orders), None if mask is None else np.concatenate([mask] * epochs)
+    further: Record = {} if masks is None else {MASK_KEY: masks}
+    if standardizes:
+        further["advantage"] = _standardized(rows._flat["advantage"].take(order, 0), masks, ranks)
+    at_once = max(_BYTES_AT_ONCE * rows.count // (width * sum(array.nbytes for array in batch.values())), 1)
+    for first in range(0, len(order), at_once):
+        taken = rows.take(order[first : first + at_once]) | {
+            key: each[first:] for key, each in further.items()
+        }
+        for part in range(min(at_once, len(order) - first)):
+            yield {key: array[part] for key, array in taken.items()}
 
 
 def _is_kept(key: Key) -> bool:

@@ -12,10 +12,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from canter.capturing.lowering.ir import Code
 from canter.capturing.lowering.statements import InTorch, Statement
 from canter.capturing.views import Buffer, View, may_overlap, views_in
 
 _LONGEST_KERNEL = 96
+_LONGEST_EPILOGUE = 8  # In instructions, which are repeated for each vector of a tile.
 _LOOPS = ("map", "take", "reduce", "put")
 
 
@@ -27,6 +29,7 @@ class Kernel:
     statements: list[Statement | InTorch] = field(default_factory=list)
     stored: set[View] = field(default_factory=set)
     cuts: frozenset[int] = frozenset()  # For each loop, the number of elements within it.
+    epilogue: "Kernel | None" = None  # Maps that a product does on its tiles, while those are in registers.
 
 
 def fuse(
@@ -41,7 +44,51 @@ def fuse(
         fusion.add(_in_loop_order(statement) if is_loop else statement)
     for kernel in fusion.kernels:
         kernel.statements.reverse()
-    return fusion.kernels[::-1]
+    kernels: list[Kernel] = []
+    for kernel in reversed(fusion.kernels):
+        if (
+            kernels
+            and not kernels[-1].epilogue
+            and (epilogue := _as_epilogue(kernels[-1].statements[-1], kernel))
+        ):
+            kernels[-1].epilogue = epilogue
+            if all(reader is kernel for reader in fusion.readers[kernels[-1]]):
+                kernels[-1].stored.clear()
+        else:
+            kernels.append(kernel)
+    return kernels
+
+
+def _as_epilogue(product: Any, kernel: Kernel) -> Kernel | None:
+    """`kernel` in the shape of the product's result, if it is a few cheap maps over that in the same order."""
+    maps: list[Any] = kernel.statements
+    if getattr(product, "kind", "") != "product" or not all(
+        getattr(each, "kind", "") == "map" for each in maps
+    ):
+        return None
+    out, shaped = product.target, {}
+    for view in {view for each in maps for view in (each.target, *each.sources)}:
+        if view.shape != (out.numel,) or view.strides not in ((0,), (1,)):
+            return None
+        shaped[view] = view.laid(out.shape, out.strides if view.strides == (1,) else (0, 0, 0))
+    is_dense = out.span()[1] - out.span()[0] == out.numel * out.dtype.itemsize
+    is_apart = all(view == out or not may_overlap(view, out) for view in shaped.values()) and not any(
+        may_overlap(each.target, source) for each in maps for source in product.sources
+    )
+    if not (is_dense and out.strides[2] == 1 and is_apart and out in shaped.values()) or any(
+        each.failure for each in maps
+    ):
+        return None
+    code = Code()
+    for each in maps:
+        each.formula(*(code.constant(0, source.dtype, 1) for source in each.sources))
+    if code.count > _LONGEST_EPILOGUE:
+        return None
+    moved = [
+        each._replace(target=shaped[each.target], sources=tuple(map(shaped.get, each.sources)))
+        for each in maps
+    ]
+    return Kernel(kernel.rank, moved, {shaped[view] for view in kernel.stored})
 
 
 class _Fusion:
@@ -51,6 +98,9 @@ class _Fusion:
         # By buffer: every later use as (view, kernel, writes, goes element by element), and the open reads.
         self.uses: dict[int, list[tuple[View, Kernel, bool, bool]]] = collections.defaultdict(list)
         self.unwritten: dict[int, list[tuple[View, Kernel | None]]] = collections.defaultdict(list)
+        self.readers: dict[
+            Kernel, list[Kernel | None]
+        ] = {}  # Of each kernel's first result. None is the caller.
         self.first_check = self.first_effect = -1
 
     def add(self, statement: Statement | InTorch) -> None:
@@ -67,6 +117,7 @@ class _Fusion:
         barrier = max(self.first_effect if may_fail else -1, self.first_check if has_effect else -1)
         kernel = self._kernel_for(statement, uses, barrier)
         kernel.statements.append(statement)
+        self.readers[kernel] = readers
         if has_effect or any(reader is not kernel for reader in readers):
             kernel.stored.update(written)
         self.first_check = max(self.first_check, kernel.rank if may_fail else -1)

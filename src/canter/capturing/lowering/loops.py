@@ -28,7 +28,7 @@ class Loops:
 
     def __init__(self, kernel: Kernel, lanes: int) -> None:
         self.code = Code()
-        self.statements: Any = kernel.statements
+        self.statements: list[Any] = list(kernel.statements)
         self.stored = kernel.stored
         self.failures: list[Failure] = [each.failure for each in self.statements if each.failure]
         cuts = sorted(kernel.cuts, reverse=True)

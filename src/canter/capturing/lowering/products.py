@@ -1,5 +1,6 @@
 """Matrix products in float32, in tiles of registers that are made for their very sizes."""
 
+import functools
 from typing import Any, NamedTuple
 
 import torch
@@ -46,7 +47,14 @@ def product(to: Statements, out: View, left: View, right: View, addend: View | N
     is_direct = is_direct and all(out.buffer != each.buffer for each in (left, right, addend) if each)
     result = out if is_direct else to.temporary(out.shape, out.dtype)
     is_dots = left.strides[2] == right.strides[1] == 1 and min(rows, columns) <= 2 and depth >= to.lanes
-    if depth == 1 or is_dots:
+    # Turning a few rows and their result costs less than turning the weights. A narrow result wastes lanes.
+    has_few_rows = right.strides[2] != 1 and 2 * rows * (depth + columns) <= depth * columns
+    is_narrow = left.strides[1] == 1 and 2 * columns <= to.lanes <= depth
+    if is_dots and columns == 2 < rows:  # Apart, each multiplication fuses into its sum.
+        for column in range(columns):
+            own = addend and addend.expand(out.shape).narrow(2, column, 1)
+            product(to, result.narrow(2, column, 1), left, right.narrow(2, column, 1), own)
+    elif depth == 1 or is_dots:
         terms = to.temporary((batch, rows, columns, depth), out.dtype)
         to.map(Lanes.__mul__, terms, left.unsqueeze(2), right.permute(_TURNED).unsqueeze(1))
         if depth == 1:
@@ -55,8 +63,7 @@ def product(to: Statements, out: View, left: View, right: View, addend: View | N
             to.add(Statement("reduce", "sum", result.unsqueeze(3).expand(terms.shape), (terms,)))
         if addend:
             to.map(Lanes.__add__, result, result, addend)
-    elif right.strides[2] != 1 and rows >= to.lanes and 2 * rows * (depth + columns) <= depth * columns:
-        # Turning a few rows and their result costs less than turning the weights.
+    elif rows >= to.lanes and (has_few_rows or is_narrow):
         turned = to.temporary((batch, columns, rows), out.dtype)
         addend = addend and addend.expand(out.shape).permute(_TURNED)
         product(to, turned, right.permute(_TURNED), left.permute(_TURNED), addend)
@@ -85,8 +92,8 @@ class Product:
 
     failures = ()
 
-    def __init__(self, statement: Statement, tile: Tile) -> None:
-        self.code, self.lanes = Code(), tile.lanes
+    def __init__(self, kernel: Any, tile: Tile) -> None:
+        self.code, self.lanes, self.kernel, (statement,) = Code(), tile.lanes, kernel, kernel.statements
         self.out, (self.left, self.right, *addend) = statement.target, statement.sources
         (batch, rows, depth), columns = self.left.shape, self.out.shape[2]
         vectors, sums = -(-columns // tile.lanes), tile.rows * tile.vectors
@@ -98,10 +105,15 @@ class Product:
         # A deep product is summed in blocks that stay in the cache. Rows that lie far apart share few of its sets.
         block = 256 if max(self.left.strides[2], self.right.strides[1]) < 128 else 128
         first = (depth - 1) % block + 1
+        last = depth - block if kernel.epilogue else depth
+        self.is_last = depth == first
         self._strips(0, first, addend[0] if addend else None)
-        if depth > first:
-            with self.code.loop(first, depth, block) as start:
+        if last > first:
+            with self.code.loop(first, last, block) as start:
                 self._strips(start, block, self.out)
+        if depth > first and kernel.epilogue:
+            self.is_last = True
+            self._strips(last, block, self.out)
 
     def _strips(self, start: int | str, depth: int, addend: View | None) -> None:
         code, (_, rows, columns) = self.code, self.out.shape
@@ -132,7 +144,10 @@ class Product:
         unrolled = next(count for count in (4, 2, 1) if depth % count == 0)
 
         def at(view: View, pointer: str, down: int | str, across: int | str) -> str:
-            return code.moved(code.moved(pointer, down, 4 * view.strides[1]), across, 4 * view.strides[2])
+            size = view.dtype.itemsize
+            return code.moved(
+                code.moved(pointer, down, size * view.strides[1]), across, size * view.strides[2]
+            )
 
         with code.loop(0, depth, unrolled) as step:
             left, right = at(self.left, left, 0, step), at(self.right, right, step, 0)
@@ -145,13 +160,29 @@ class Product:
                         code.store(
                             number.shuffle([0] * factor.width).intrinsic("fmuladd", factor, total), cell
                         )
-        out, extra = code.address(self.out, corner), code.address(addend, corner) if addend else ""
+        epilogue = self.kernel.epilogue if self.is_last else None
+        maps, corners = (
+            epilogue.statements if epilogue else (),
+            functools.cache(lambda view: code.address(view, corner)),
+        )
+        stored = epilogue.stored | self.kernel.stored if epilogue else {self.out}
         for down, cells in enumerate(sums):
             for cell, (first, size) in zip(cells, spans, strict=True):
+
+                def load(view: View, down: int = down, first: int = first, size: int = size) -> Lanes:
+                    return code.load(at(view, corners(view), down, first), view.dtype, size, view.strides[2])
+
                 total = code.load(cell, float32, size)
-                if addend:
-                    total += code.load(at(addend, extra, down, first), float32, size, addend.strides[2])
-                code.store(total, at(self.out, out, down, first))
+                values = {self.out: total + load(addend) if addend else total}
+                for each in maps:
+                    sources = [values[view] if view in values else load(view) for view in each.sources]
+                    values[each.target] = each.formula(*sources).to(each.target.dtype)
+                for view in (view for view in values if view in stored):
+                    code.store(
+                        values[view],
+                        at(view, corners(view), down, first),
+                        is_update=view != self.out or bool(maps),
+                    )
 
 
 class Transpose:

@@ -29,7 +29,8 @@ def library_of(file: str) -> str:
 @functools.cache
 def is_users(file: str) -> bool:
     """Whether it belongs neither to those libraries nor to canter."""
-    return not library_of(file) and Path(__file__).parents[2] not in Path(file).parents
+    is_generated = file == "<string>"  # As the methods of dataclasses and named tuples are.
+    return not (is_generated or library_of(file) or Path(__file__).parents[2] in Path(file).parents)
 
 
 def unhooked(function: _Function) -> _Function:

@@ -3,14 +3,14 @@
 import contextlib
 import functools
 import hashlib
-import os
 import threading
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import llvmlite
 import llvmlite.binding as llvm
-import platformdirs
+
+from canter.core.cache import cache_folder
 
 _FORMAT = 1  # Of a cache file: the SHA-256 of its name and its code, and then the code.
 _lock = threading.RLock()
@@ -25,10 +25,6 @@ class Cpu(NamedTuple):
 @functools.cache
 def host() -> Cpu:
     return Cpu(llvm.get_process_triple(), llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten())
-
-
-def cache_folder() -> Path:
-    return Path(os.environ.get("CANTER_CACHE") or platformdirs.user_cache_dir("canter")) / "kernels"
 
 
 @functools.cache
@@ -66,11 +62,11 @@ class _Loader:
     def load(self, text: str, inlines: bool) -> str:
         name = "k" + hashlib.sha256((self.stamp + text).encode()).hexdigest()[:40]
         if name not in self.names:
-            file = cache_folder() / name
-            code = _read(file)
+            file = cache_folder() / "kernels" / name
+            code = read_sealed(file)
             if code is None:
                 code = compiled(text.replace("@KERNEL", f"@{name}"), self.cpu, inlines=inlines)
-                _write(file, code)
+                write_sealed(file, code)
             self.engine.add_object_file(llvm.ObjectFileRef.from_data(code))
             self.names.add(name)
         return name
@@ -92,7 +88,7 @@ def _seal(file: Path, code: bytes) -> bytes:
     return hashlib.sha256(file.name.encode() + code).digest()
 
 
-def _read(file: Path) -> bytes | None:
+def read_sealed(file: Path) -> bytes | None:
     try:
         data = file.read_bytes()
     except OSError:
@@ -100,7 +96,7 @@ def _read(file: Path) -> bytes | None:
     return data[32:] if data[:32] == _seal(file, data[32:]) else None
 
 
-def _write(file: Path, code: bytes) -> None:
+def write_sealed(file: Path, code: bytes) -> None:
     """A half-written file fails its checksum, so writers need not take turns."""
     with contextlib.suppress(OSError):
         file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)

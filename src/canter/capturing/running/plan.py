@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C._dynamo.guards import TensorGuards
 
 from canter.capturing.recording.arrays import as_tensor
 from canter.capturing.recording.recorder import Recording
@@ -18,6 +17,7 @@ from canter.capturing.running.graphs import Graphed, on_device
 from canter.capturing.running.guard import Guard
 from canter.capturing.running.program import MachineCode, Memory, Program
 from canter.capturing.running.runtime import runtime, words
+from canter.capturing.running.tensors import Tensors
 from canter.capturing.views import View
 
 _pointer = Tensor.data_ptr
@@ -79,24 +79,21 @@ class Plan:
         seen = {key: tensor for key, (tensor, _) in tape.outsiders.items()} | recording.watch.known
         states = [state for step in recording.monitor.steps for state in step.optimizer.state.values()]
         moments = {id(each) for state in states for each in state.values()}
-        self._tensors = [
-            each for each in seen.values() if type(each) in PLAIN and tape.buffer_of(each) in buffers
-        ]
-        self._shaped = [tensor for tensor in self._tensors if id(tensor) not in moments]
-        self._written = [tensor for tensor in self._shaped if tape.buffer_of(tensor) in written]
-        self._pointers = list(map(_pointer, self._tensors))
-        # torch.compile's own test of shapes, strides, dtypes and `requires_grad`.
-        self._have_their_forms = TensorGuards(
-            *self._shaped, dynamic_dims_sizes=None, dynamic_dims_strides=None
-        ).check
+        placed = [each for each in seen.values() if type(each) in PLAIN and tape.buffer_of(each) in buffers]
+        shaped = [tensor for tensor in placed if id(tensor) not in moments]
+        self._written = [tensor for tensor in shaped if tape.buffer_of(tensor) in written]
+        self._tensors = Tensors(placed, shaped)
 
     def suits(self, leaves: Leaves) -> bool:
         """Whether the function would take the same branches as when it was recorded."""
         return meets(self._conditions, leaves) and self.gradients.stand_as_recorded()
 
     def is_current(self) -> bool:
-        is_in_place = list(map(_pointer, self._tensors)) == self._pointers
-        return self.guard.holds() and is_in_place and self._have_their_forms(*self._shaped)
+        return self.guard.holds() and self._tensors.stand()
+
+    def stands(self) -> bool:
+        """For a call with the numbers of the last one: whether it `suits`, and `is_current`."""
+        return self.guard.holds() and self._tensors.stand() and self.gradients.stand_as_recorded()
 
     def agrees_with(self, other: "Plan") -> bool:
         """Whether both do the same, to the same weights and with equal constants."""
@@ -160,7 +157,7 @@ class Plan:
 
     def as_call(self) -> tuple[int, ...] | None:
         """`replay` as the address of a C function and its arguments, if it is no more. That gives 0 unless it fails."""
-        pieces = self.program.pieces
+        pieces: Any = self.program.pieces
         is_one_call = len(pieces) == 1 and isinstance(pieces[0], MachineCode) and not self._written
         return pieces[0].as_call(self._memory) if is_one_call else None
 

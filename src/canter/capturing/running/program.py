@@ -12,15 +12,16 @@ from canter.capturing.lowering.fusion import Kernel, fuse
 from canter.capturing.lowering.loops import Loops
 from canter.capturing.lowering.lower import lower
 from canter.capturing.lowering.products import Product, Tile, Transpose, tile_for
-from canter.capturing.lowering.statements import Failure, InTorch, Statement
+from canter.capturing.lowering.statements import InTorch, Statement
 from canter.capturing.recording.tape import flat, is_random, name_of
 from canter.capturing.running import machine
 from canter.capturing.running.arena import place
+from canter.capturing.running.layouts import Layout, Written, cached
 from canter.capturing.running.runtime import address_of, run_together, runtime, words
 from canter.capturing.views import Buffer, Call, View, mapped, views_in
 
 # In rough nanoseconds: the least kernel that is worth sharing, and the least sum of those worth waking a thread for.
-_SHARED_KERNEL, _SHARED_PIECE = 5_000, 150_000
+_SHARED_KERNEL, _SHARED_PIECE = 10_000, 600_000
 
 
 class Memory(NamedTuple):
@@ -35,16 +36,6 @@ class Memory(NamedTuple):
     def of(cls, tensors: list[Any], addresses: list[int], graph: Any = None) -> "Memory":
         table = words(addresses)
         return cls(tensors, table, ctypes.addressof(table), graph)
-
-
-class Written(NamedTuple):
-    """A kernel as text, and what it needs when it runs."""
-
-    text: str
-    links: list[tuple[int, int]]
-    parts: int
-    cost: float
-    failures: Sequence[Failure]
 
 
 class Program:
@@ -63,26 +54,11 @@ class Program:
     ) -> None:
         cpu = machine.host()
         tile = tile_for(cpu.triple, cpu.features)
-        lowered = lower(calls, buffers, tile.lanes)
-        steps = [
-            write(kernel, lowered.buffers, tile) for kernel in fuse(lowered.items, lowered.buffers, kept)
-        ]
-        uses = [
-            {buffer for buffer, _ in step.links}
-            if isinstance(step, Written)
-            else {view.buffer for view in views_in(step.call[1:])}
-            for step in steps
-        ]
-        sizes = {
-            i: each.size for i, each in enumerate(lowered.buffers) if not each.is_outside and i not in lent
-        }
-        self._starts, size = place(sizes, [*uses, {view.buffer for view in kept}])
-        self._starts[lowered.constants_buffer] = size
-        self._arena = torch.zeros(
-            size + -(-len(lowered.constants) // 64) * 64 + 64, dtype=torch.uint8, device="cpu"
-        )
-        self._arena.numpy()[size : size + len(lowered.constants)] = lowered.constants
-        self._count = len(lowered.buffers)
+        given = buffers, kept, sorted(lent), tile
+        steps, starts, size, constants, self._count = cached(calls, given, lambda: _lay_out(calls, *given))
+        self._starts, data = dict(starts), bytearray.fromhex(constants)
+        self._arena = torch.zeros(size + -(-len(data) // 64) * 64 + 64, dtype=torch.uint8, device="cpu")
+        self._arena.numpy()[size : size + len(data)] = data
         # torch's own threads spin for a while after their work, and would fight ours for the cores.
         may_share = all(isinstance(step, Written) or _is_light(step.call) for step in steps)
         self.pieces: list[Any] = []
@@ -111,15 +87,32 @@ class Program:
         return view.buffer in self._starts
 
 
+def _lay_out(
+    calls: Sequence[Call], buffers: Sequence[Buffer], kept: Sequence[View], lent: Collection[int], tile: Tile
+) -> Layout:
+    lowered = lower(calls, buffers, tile.lanes)
+    steps = [write(kernel, lowered.buffers, tile) for kernel in fuse(lowered.items, lowered.buffers, kept)]
+    uses = [
+        {buffer for buffer, _ in step.links}
+        if isinstance(step, Written)
+        else {view.buffer for view in views_in(step.call[1:])}
+        for step in steps
+    ]
+    sizes = {i: each.size for i, each in enumerate(lowered.buffers) if not each.is_outside and i not in lent}
+    starts, size = place(sizes, [*uses, {view.buffer for view in kept}])
+    starts[lowered.constants_buffer] = size
+    return Layout(steps, list(starts.items()), size, lowered.constants.hex(), len(lowered.buffers))
+
+
 def write(kernel: Kernel, buffers: Sequence[Buffer], tile: Tile) -> Written | InTorch:
     last = kernel.statements[-1]
     if isinstance(last, InTorch):
         return last
-    for statement in kernel.statements:
+    for statement in *kernel.statements, *(kernel.epilogue.statements if kernel.epilogue else ()):
         _check_bounds(statement, buffers)  # type: ignore[arg-type]
     writer: Any
     if last.kind == "product":
-        writer, cost = Product(last, tile), last.target.numel * (last.sources[0].shape[2] + 4) / 40
+        writer, cost = Product(kernel, tile), last.target.numel * (last.sources[0].shape[2] + 4) / 40
     elif last.kind == "transpose":
         writer, cost = Transpose(last, tile), last.target.numel / 6
     else:

@@ -12,7 +12,7 @@ import gymnasium
 from canter.core.errors import UsageError
 from canter.envs import EnvBase, ParallelEnv, SerialEnv, make_atari, make_dm_control
 from canter.envs.adapters.gym_env import make_gymnasium
-from canter.envs.native import TWINS
+from canter.envs.twins import TWINS
 from canter.sources.base import PYTHON_CALLABLE, Needs, Source, summary
 from canter.sources.envs.adoption import adopt
 from canter.sources.envs.evaluation import episode_returns
@@ -112,7 +112,9 @@ class _TwinSource(EnvSource):
 
     def make_training_batch(self, settings: Any) -> EnvBase:
         return (
-            super().make_training_batch(settings) if settings.workers else TWINS[self.name](settings.num_envs)
+            super().make_training_batch(settings)
+            if settings.workers
+            else TWINS[self.name]().batched(settings.num_envs)
         )
 
 

@@ -1,15 +1,16 @@
 """The envs that an algorithm trains in, with their normalisers and their counts."""
 
-from collections.abc import Iterable
 from typing import Any
 
-from canter.collectors.flat import FlatCollector, places_in
+from canter.collectors.flat import FlatCollector
+from canter.core.arrays import copy_record
 from canter.core.errors import UsageError
-from canter.core.record import FlatPolicy, Key, Record
+from canter.core.record import FlatPolicy, Record
 from canter.core.seeding import derive_seed
 from canter.envs import Compose, EnvBase, InitTracker, TransformedEnv, VecNorm
 from canter.training.experience.base import Experience
 from canter.training.experience.episodes import EpisodeLog, RewardScaler
+from canter.training.experience.tight_loop import TightLoop
 from canter.training.networks.acting import Acting
 from canter.training.networks.policy import OBSERVATION_CLIP, OBSERVATION_EPS
 from canter.training.spaces.prepared import Prepare
@@ -50,6 +51,8 @@ class Stepping(Experience):
 class Envs(Stepping):
     """The run's `--num-envs` envs, wherever they are stepped. They count episodes and keep the normalisers."""
 
+    _loop: TightLoop | None = None
+
     def __init__(self, env: EnvBase, interface: Any, settings: Any) -> None:
         super().__init__(interface, settings)
         self._keep_sums(env._batch_rows)
@@ -58,7 +61,6 @@ class Envs(Stepping):
             env.append_transform(normalizer := _Normalize())
             self._moments["observation"] = normalizer._moments["observation"]
         self._open(env)
-        self._places: list[tuple[Record, Record]] = []
 
     def follow(self, actor: Any, steps: int) -> None:
         """Let `actor` act in the envs, for that many `steps` of each in a batch. Call it once, in `__init__`."""
@@ -68,6 +70,8 @@ class Envs(Stepping):
             self._collector.env.append_transform(InitTracker()).append_transform(
                 actor.memory.make_tensordict_primer()
             )
+        elif not self.interface.has_images:  # Beside convolutions, Python's share is small.
+            self._loop = TightLoop(self._collector, self._moments.get("observation"), self._acting, steps)
 
     def collect(self, **options: Any) -> Record:
         """The next steps, as a dict of NumPy arrays of shape `[envs, steps, ...]`. `options` go to the actor's head.
@@ -78,23 +82,17 @@ class Envs(Stepping):
         """
         if not hasattr(self, "_steps"):
             raise UsageError("Call experience.follow(actor, steps) in __init__, before the first collect.")
-        batch = self._roll_out(options)
+        batch = copy_record(self._roll_out(options)) if self._loop else self._roll_out(options)
         return batch | {_REWARD: self._scaler.scale(batch[_REWARD])} if self._scaler else batch
 
     def _roll_out(self, options: dict[str, Any], policy: FlatPolicy | None = None) -> Record:
+        """A batch with rewards as the env gave them, whose arrays the next call may refill."""
         with self._acting.begin(options):
-            return self._counted(self._collector.collect(policy or self._acting, self._steps))
-
-    def _refill(self, keys: Iterable[Key], policy: FlatPolicy | None, options: dict[str, Any]) -> Record:
-        """`_roll_out` into the arrays of the last batch, for only those `keys`, which never change."""
-        if not (self._places and self._collector.state):
-            batch = self._roll_out(options, policy)
-            self._batch = {key: batch[key].copy() for key in (*keys, _REWARD, _DONE)}
-            self._places = places_in(self._batch)
-            return batch
-        with self._acting.begin(options):
-            self._collector.refill(policy or self._acting, self._places)
-        return self._counted(self._batch)
+            loop = self._loop
+            batch = (
+                loop.collect(policy) if loop else self._collector.collect(policy or self._acting, self._steps)
+            )
+        return self._counted(batch)
 
     def _keep_sums(self, rows: int) -> None:
         self._episodes = EpisodeLog(rows)

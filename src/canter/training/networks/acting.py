@@ -41,12 +41,17 @@ class Outputs:
 
 
 class Acting:
-    """The flat policy that explores with an actor. The head's draw is a pure function of noise from `rng`."""
+    """The flat policy that explores with an actor. The head's draw is a pure function of noise from `rng`.
+
+    Attributes:
+        options: numbers that go to the head.
+        call: takes `inputs` and the names of the options.
+    """
 
     def __init__(self, actor: Any, rng: np.random.Generator) -> None:
         self.rng, self._actor, self._noise = rng, actor, actor.head._noise().items()
         self._keys, self._has_torso = [*actor._input_keys, "action_mask", "noise"], actor.torso is not None
-        self._options: dict[str, Any] = {}
+        self.options: dict[str, Any] = {}
 
         @torch.no_grad()
         def draw(step: Record, *options: str) -> Record:
@@ -55,21 +60,31 @@ class Acting:
                 actor.head._draw(actor.head(encoded), step, **{key: step[key] for key in options}) | carried
             )
 
-        self._call = _on_arrays(draw, actor)
-        self.pinned: Any = None  # The captured call of the last step.
+        self.call = _on_arrays(draw, actor)
 
     def begin(self, options: dict[str, Any]) -> contextlib.AbstractContextManager[None]:
-        """The context of one batch. `options` are numbers that go to the head."""
-        self._options, self.pinned = options, None
+        """The context of one batch."""
+        self.options = options
         return evaluating(self._actor) if self._has_torso else _UNCHANGED
 
     def __call__(self, step: Record) -> Record:
-        inputs = {key: step[key] for key in self._keys if key in step}
-        rows = len(inputs[self._keys[0]])
-        for kind, count in self._noise:
-            inputs[kind] = getattr(self.rng, kind)((rows, count), np.float32)
-        inputs |= {name: np.array(value, np.float32) for name, value in self._options.items()}
-        return with_own_carried(self._call(inputs, *self._options))
+        rows = len(step[self._keys[0]])
+        noise = {kind: getattr(self.rng, kind)((rows, count), np.float32) for kind, count in self._noise}
+        return with_own_carried(self.call(self.inputs(step, noise), *self.options))
+
+    def inputs(self, step: Record, noise: Record) -> Record:
+        options: Record = {name: np.array(value, np.float32) for name, value in self.options.items()}
+        return {key: step[key] for key in self._keys if key in step} | noise | options
+
+    def noise(self, *leading: int) -> dict[Any, np.ndarray]:
+        """Room for it, by the names of the generator's methods."""
+        return {kind: np.zeros((*leading, count), np.float32) for kind, count in self._noise}
+
+    def carried(self, rows: int) -> Record:
+        """What the head's first draw starts from."""
+        return {
+            key: np.zeros((rows, count), np.float32) for key, count in self._actor.head._carried().items()
+        }
 
 
 def _on_arrays(function: Callable[..., Record], actor: Any) -> Any:

@@ -28,6 +28,10 @@ class Head(LayerStack):
         """How many "random" (uniform) and "standard_normal" numbers a row's draw takes."""
         return {"standard_normal": self._actions}
 
+    def _carried(self) -> dict[str, int]:
+        """The sizes of what a draw hands on to the following one."""
+        return {}
+
     def _mode(self, output: Tensor, mask: Tensor | None) -> Tensor:
         """The deterministic action."""
         raise NotImplementedError
@@ -120,6 +124,9 @@ class TanhHead(Head):
     def __init__(self, noise: float, theta: float = 1.0) -> None:
         super().__init__()
         self._deviation, self._theta = noise, theta
+
+    def _carried(self) -> dict[str, int]:
+        return {"noise": self._actions}
 
     def _mode(self, output: Tensor, mask: Tensor | None) -> Tensor:
         return output.tanh()

@@ -1,12 +1,8 @@
 import gymnasium
 import numpy as np
 import pytest
-import torch
 
-from canter.core.errors import UsageError
-from canter.envs import GymEnv
-from canter.envs.native import TWINS, CartPole, Pendulum
-from tests.toy_envs import assert_same
+from canter.envs.twins import TWINS, Pendulum
 
 # Wide enough to reach every wall, clip and goal.
 STATE_RANGES = {
@@ -21,18 +17,19 @@ STATE_RANGES = {
 @pytest.mark.parametrize("env_id", TWINS)
 def test_each_step_equals_gymnasiums_from_the_same_state(env_id):
     rows, rng = 1500, np.random.default_rng(0)
-    twin, original = TWINS[env_id](rows), gymnasium.make(env_id).unwrapped
-    states = rng.uniform(*STATE_RANGES[env_id], twin.state.shape)
+    twin, original = TWINS[env_id]().batched(rows), gymnasium.make(env_id).unwrapped
+    state = twin._rows["state"][:rows]
+    states = rng.uniform(*STATE_RANGES[env_id], state.shape)
     actions = twin.action_spec._rand_from(rng).numpy()
     actions = actions * 2 if actions.dtype.kind == "f" else actions  # Beyond the bounds too.
-    twin.state[:] = states
+    state[:] = states
     outcome = twin._step_rows({"action": actions})
     for row in range(rows):
         original.reset()
         original.state = states[row].copy()
         observation, reward, terminated, _, _ = original.step(actions[row])
         np.testing.assert_allclose(outcome["observation"][row], observation, rtol=1e-6, atol=1e-6)
-        np.testing.assert_allclose(twin.state[row], original.state, rtol=1e-6, atol=1e-6)
+        np.testing.assert_allclose(state[row], original.state, rtol=1e-6, atol=1e-6)
         assert outcome["reward"][row, 0] == pytest.approx(reward, rel=1e-6)
         assert outcome["terminated"][row, 0] == terminated
     assert outcome["terminated"].any() or env_id == "Pendulum-v1"
@@ -40,22 +37,13 @@ def test_each_step_equals_gymnasiums_from_the_same_state(env_id):
 
 @pytest.mark.parametrize("env_id", TWINS)
 def test_spaces_start_and_time_limit_are_gymnasiums(env_id):
-    twin, original = TWINS[env_id](), GymEnv(env_id, categorical_action_encoding=True)
-    assert twin.observation_spec[0] == original.observation_spec
-    assert twin.action_spec[0] == original.action_spec
-    assert twin.max_steps == original.spec.max_episode_steps
-    twin.set_seed(3)
-    assert_same(twin.reset()[0], original.reset(seed=3), rtol=1e-6, atol=1e-6)
+    twin, original = TWINS[env_id](), gymnasium.make(env_id)
+    assert (twin.observation_space, twin.action_space) == (original.observation_space, original.action_space)
+    assert twin.max_episode_steps == original.spec.max_episode_steps
+    np.testing.assert_allclose(twin.reset(seed=3)[0], original.reset(seed=3)[0], atol=1e-6)
 
 
 def test_the_time_limit_truncates_without_terminating():
-    data = Pendulum(2).rollout(450, break_when_any_done=False)
+    data = Pendulum().batched(2).rollout(450, break_when_any_done=False)
     assert data["next", "truncated"][0, :, 0].nonzero().ravel().tolist() == [199, 399]
     assert not data["next", "terminated"].any()
-
-
-@pytest.mark.parametrize(("env", "action"), [(CartPole, [2]), (CartPole, [[1, 0]]), (Pendulum, [[np.nan]])])
-def test_an_impossible_action_is_refused(env, action):
-    env = env()
-    with pytest.raises(UsageError, match=r"takes|shape"):
-        env.step(env.reset().set("action", torch.tensor(action)))

@@ -1,0 +1,71 @@
+"""Random steps of a `KernelEnv` as plain Python: to learn what its attributes hold, and to check its machine code."""
+
+import copy
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from canter.core.errors import UsageError
+from canter.envs.kernel import rows
+from canter.envs.kernel.forms import flat_numbers, place_of
+
+STEPS = 100
+_WIDEST_ACTION = 1e3
+
+
+def tried(env: Any) -> tuple[Any, dict[str, list[Any]]]:
+    """A copy of `env` after some steps, and the first value of each kind that its attributes took."""
+    env, rng, is_over = copy.deepcopy(env), np.random.default_rng(0), True
+    env.np_random = np.random.default_rng(1)
+    seen: dict[str, dict[Any, Any]] = {}
+    for _ in range(STEPS):
+        for name, value in vars(env).items():
+            if rows.is_state(value):
+                kind = tuple((np.shape(part), np.result_type(part)) for _, part in rows.fields(name, value))
+                seen.setdefault(name, {}).setdefault(kind, value)
+        is_over = not env.reset() if is_over else any(env.step(legal_action(env, rng))[2:4])
+    return env, {name: list(values.values()) for name, values in seen.items()}
+
+
+def legal_action(env: Any, rng: np.random.Generator) -> np.ndarray:
+    acted = env._forms[1]
+    if not acted.is_whole:
+        bounds = (
+            np.clip(bound, -_WIDEST_ACTION, _WIDEST_ACTION) for bound in (acted.space.low, acted.space.high)
+        )
+        return np.asarray(rng.uniform(*bounds))
+    counts = (acted.high - acted.low + 1).astype(np.int64)
+    if not (options := option_count(env)):
+        return (acted.low + rng.integers(counts)).reshape(acted.space.shape)
+    scores = np.split(masks_of(env) + rng.random(options), counts.cumsum()[:-1])
+    return (acted.low + [each.argmax() for each in scores]).reshape(acted.space.shape)
+
+
+def option_count(env: Any) -> int:
+    """The flags in its mask, or 0 if it has none."""
+    acted = env._forms[1]
+    return int((acted.high - acted.low + 1).sum()) if acted.is_whole and hasattr(env, "action_masks") else 0
+
+
+def masks_of(env: Any) -> np.ndarray:
+    if len(masks := flat_numbers(env.action_masks())) != option_count(env):
+        raise UsageError(
+            f"{place_of(env.action_masks)} gave {len(masks)} flags for {option_count(env)} options."
+        )
+    return masks != 0
+
+
+def require_same(
+    kernel: Callable[..., Any], in_python: Mapping[Any, Any], compiled: Mapping[Any, Any]
+) -> None:
+    for name, expected in in_python.items():
+        found = compiled[name]
+        if found.tobytes() != expected.tobytes() and not np.allclose(
+            found, expected, 1e-4, 1e-5, equal_nan=True
+        ):
+            raise UsageError(
+                f"Compiled, {place_of(kernel)} gives the {name} {found}, and as plain Python {expected}. Compiled "
+                "code copies an array into an attribute where Python would share it, so copy() one that you keep. "
+                "Its integers have 64 bits."
+            )
