@@ -79,8 +79,7 @@ def test_a_state_with_no_fixed_shape_is_passed_over(built):
 
 def test_an_endless_episode_is_cut_off_in_evaluation(train, monkeypatch):
     agent = train("mappo", Counters, frames=14, **BRIEF)
-    for module in ("envs.evaluation", "teams"):
-        monkeypatch.setattr(f"canter.sources.{module}.LONGEST_EPISODE", 3)
+    monkeypatch.setattr("canter.sources.envs.evaluation.LONGEST_EPISODE", 3)
     with pytest.warns(UserWarning, match="13 of 13 episodes were cut off"):
         assert canter.evaluate(agent, episodes=13)["eval_return/red"] == 3
 

@@ -31,7 +31,7 @@ def parts_of(env: Any) -> list[Any]:
 def time_limit(env: Any) -> int:
     """The most steps that any part of the env says an episode has, or 0."""
     parts = parts_of(env)
-    limits = [vars(part).get(name) for part in parts for name in _LIMITS]
+    limits = [vars(part).get(name, getattr(type(part), name, None)) for part in parts for name in _LIMITS]
     if isinstance(base := parts[-1], gymnasium.vector.AsyncVectorEnv):
         limits += [base.get_attr(name)[0] for name in _LIMITS if all(base.call("has_wrapper_attr", name))]
     limits.append(getattr(getattr(parts[-1], "spec", None), "max_episode_steps", None))
