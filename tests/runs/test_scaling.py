@@ -18,6 +18,7 @@ from canter.collectors.remote import POLICY_VERSION
 from canter.collectors.team import Member
 from canter.core.errors import UsageError
 from canter.core.moments import RunningMoments
+from canter.core.process_streams import lent_streams
 from canter.core.ranks import Ranks
 from canter.objectives.value.functional import vtrace_advantage_estimate
 from canter.runs.catalogue import algorithm_class
@@ -168,8 +169,9 @@ class ThreadRanks(Ranks):
         return values
 
     def _let_the_others_catch_up(self):
-        self._give_turn()
-        self._await_turn()
+        with lent_streams():
+            self._give_turn()
+            self._await_turn()
 
     def _give_turn(self):
         self._turns[(self.rank + 1) % self.size].release()
