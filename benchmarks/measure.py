@@ -18,7 +18,9 @@ import torch
 
 from benchmarks.groups.training import Race
 
-_LIBRARIES = "canter torch tensordict numpy numba gymnasium torchrl stable-baselines3 sbx-rl jax mctx pgx ray"
+_LIBRARIES = (
+    "canter torch tensordict numpy numba gymnasium torchrl stable-baselines3 sbx-rl rejax jax mctx pgx ray"
+)
 
 
 def measure(groups: list, only: str, turns: int) -> dict:

@@ -13,8 +13,10 @@ from benchmarks.markdown import duration, fill, number, table
 FORMAT = 1
 RESULTS = Path(__file__).with_name("results.json")
 DOCS = Path(__file__).parents[1] / "docs"
-_NAMES = {"torchrl": "TorchRL", "stable_baselines3": "Stable-Baselines3", "sbx": "SBX"}
-_NAMES |= {"canter:gym": "canter, on Gymnasium's own envs", "canter:torch": "canter, `--backend torch`"}
+_NAMES = {"torchrl": "TorchRL", "stable_baselines3": "Stable-Baselines3", "sbx": "SBX", "rejax": "Rejax"}
+_NAMES |= {"canter:gym": "canter, on Gymnasium's env", "canter": "canter, on the compiled env"}
+_NAMES["canter:torch"] = "canter, on the compiled env with `--backend torch`"
+_TRAINING_PEERS = "stable_baselines3", "rejax"
 
 
 class Score(NamedTuple):
@@ -54,7 +56,7 @@ def publish(results: dict[str, dict]) -> None:
     if scores := [score for each in parts for score in _scores(each)]:
         rows = [[s.name, s.peer, *s.cells(), f"{number(s.lowest)}×" if s.lowest else ""] for s in scores]
         fill(page, "parts", table(["work", "against", "ratio", "target", "lowest row"], rows, left=2))
-    scores = [_trainer_score(race, row) for race in races for row in race["rows"]] + scores
+    scores[:0] = [s for race in races for row in race["rows"] for s in _trainer_scores(race, row).values()]
     _chart([score for score in scores if score.target], DOCS / "images" / "performance.svg")
 
 
@@ -102,25 +104,31 @@ def _scores(group: dict) -> list[Score]:
     return own if own and group["target"] is None else [_mean_score(group), *own]
 
 
-def _trainer_score(race: dict, row: dict) -> Score:
-    name = race["name"] + _NAMES.get(row["name"], "").removeprefix("canter").replace("`", "")
-    return Score(name, _peer(race), row["rate"] / race["rows"][0]["rate"], row["target"])
+def _trainer_scores(race: dict, row: dict) -> dict[str, Score]:
+    """By peer."""
+    name = race["name"] + _NAMES[row["name"]].removeprefix("canter").replace("`", "")
+    return {
+        peer["name"]: Score(
+            name, _NAMES[peer["name"]], row["rate"] / peer["rate"], row["targets"].get(peer["name"])
+        )
+        for peer in race["rows"]
+        if peer["name"] in _TRAINING_PEERS and peer is not row
+    }
 
 
 def _training(races: list[dict]) -> list[str]:
     rows = []
     for race in races:
         for row in race["rows"]:
-            trainer, returns = (
-                _NAMES.get(row["name"], row["name"]),
-                ", ".join(f"{r:.0f}" for r in row["returns"]),
-            )
-            cells = ["", trainer, number(row["rate"]), *_trainer_score(race, row).cells()]
-            if row["name"] == race["peer"]:
-                work = f"{race['name']}, {race['frames']:,} frames, {race['turns']} seed(s)"
-                cells = [work, f"{trainer}, {race['threads']} thread(s)", number(row["rate"]), "", ""]
-            rows.append([*cells, returns.replace("-", "−"), f"{row['process']:.1f} s"])
-    return table(["work", "trainer", "frames/s", "ratio", "target", "returns", "whole process"], rows, left=2)
+            work = f"{race['name']}, {race['frames']:,} frames" * (row is race["rows"][0])
+            trainer = _NAMES[row["name"]] + (f", {row['threads']} thread(s)" if row["threads"] else "")
+            scores = {peer: score.cells() for peer, score in _trainer_scores(race, row).items()}
+            cells = [scores.get(peer, ["", ""]) for peer in _TRAINING_PEERS]
+            ratios = [f"{ratio} (target {target})" if target else ratio for ratio, target in cells]
+            returns = ", ".join(f"{each:.0f}" for each in row["returns"]).replace("-", "−")
+            rows.append([work, trainer, number(row["rate"]), *ratios, returns, f"{row['process']:.1f} s"])
+    peers = [f"over {_NAMES[peer]}" for peer in _TRAINING_PEERS]
+    return table(["work", "trainer", "frames/s", *peers, "returns", "whole process"], rows, left=2)
 
 
 def _machines(results: dict[str, dict]) -> list[str]:

@@ -25,7 +25,11 @@ GROUPS = [
     Group(
         "updates",
         target=None,
-        workloads=[learning(algorithm, backend) for algorithm in WORK for backend in ("fused", "torch")],
+        workloads=[
+            learning(algorithm, backend)
+            for algorithm in ("ppo", "dqn", "sac")
+            for backend in ("fused", "torch")
+        ],
         peer=None,
     )
 ]

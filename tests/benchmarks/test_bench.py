@@ -108,17 +108,19 @@ def test_a_run_replaces_only_the_groups_that_it_measured(docs, monkeypatch, caps
 @pytest.mark.slow
 def test_training_is_tabled_and_charted_with_its_turns(docs, monkeypatch):
     def train(self, trainer, seed, threads, share):
-        rate = {"stable_baselines3": 100 / threads, "canter": 200 + 20 * seed, "sbx": 150}[trainer]
+        rate = {"stable_baselines3": 100 / threads, "rejax": 200, "sbx": 150}.get(trainer, 200 + 20 * seed)
         return {"rate": rate, "process": 9.0, "return": -150.0 - seed}
 
     monkeypatch.setattr(training.Race, "_train", train)
     pages.publish({"training": measure.measure(training.GROUPS, "sac", 2)})
     text = (docs / "performance.md").read_text("utf-8")
-    assert "| SAC, Pendulum-v1, 6,000 frames, 2 seed(s) | Stable-Baselines3, 1 thread(s) | 100 |" in text
-    assert "|  | canter | 210 | **2.1×, missed** | 2.5× | −150, −151 | 9.0 s |" in text
-    assert "|  | SBX | 150 | 1.5× |  |" in text
+    assert (
+        "| SAC 256 × 256, Pendulum, 6,000 frames | Stable-Baselines3, 1 thread(s) | 100 |  | 0.5× |" in text
+    )
+    assert "Gymnasium's env | 210 | **2.1×, missed** (target 2.5×) | 1.05× | −150, −151 | 9.0 s |" in text
+    assert "|  | SBX | 150 | 1.5× | 0.75× |" in text
     chart = (docs / "images" / "performance.svg").read_text("utf-8")
-    assert "SAC, Pendulum-v1 / Stable-Baselines3" in chart
+    assert "on the compiled env / Rejax" in chart
     assert "target missed" in chart
 
 
