@@ -8,14 +8,13 @@ from canter.training import (
     Actor,
     Advantages,
     Algorithm,
-    CategoricalHead,
     Critic,
     Envs,
-    GaussianHead,
     Learner,
     Loss,
     OnPolicySettings,
     minibatches,
+    policy_head,
     setting,
 )
 
@@ -30,7 +29,7 @@ class A2CSettings(OnPolicySettings):
     rollout_steps: int = 8
     normalize_advantage: bool = False
     gae_lambda: float = setting(
-        1.0, "λ of the advantage estimate; 1 gives n-step returns", at_least=0, at_most=1
+        1.0, "lambda of the advantage estimate; 1 gives n-step returns", at_least=0, at_most=1
     )
     critic_coeff: float = setting(0.5, "weight of the critic's loss", at_least=0)
     entropy_coeff: float = setting(0.001, "weight of the entropy bonus", at_least=0)
@@ -40,6 +39,7 @@ class A2C(Algorithm):
     """Makes one update on each short rollout."""
 
     Settings = A2CSettings
+    actions = (*Algorithm.actions, "multi-part")
 
     def __init__(self, settings: A2CSettings, experience: Envs) -> None:
         super().__init__(settings, experience)
@@ -52,8 +52,7 @@ class A2C(Algorithm):
 
     @classmethod
     def make_actor(cls, settings: Any, interface: Any) -> Actor:
-        head = CategoricalHead() if interface.discrete else GaussianHead(settings.initial_log_std)
-        return Actor(settings, interface, head, orthogonal=True)
+        return Actor(settings, interface, policy_head(settings, interface), orthogonal=True)
 
     def make_loss(self) -> Any:
         weights = {"entropy_coeff": self.settings.entropy_coeff, "critic_coeff": self.settings.critic_coeff}

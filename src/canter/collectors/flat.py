@@ -1,10 +1,12 @@
 """Endless collection on flat records: what `canter train` calls and the public collectors wrap."""
 
+import inspect
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
+import torch
 
 from canter.core import snapshot
 from canter.core.record import FlatPolicy, Record
@@ -22,10 +24,14 @@ def warn_of_restart() -> None:
 
 
 class FlatCollector:
-    """Steps `env` on and on, across calls, and resets the rows that end."""
+    """Steps `env` on and on, across calls, and resets the rows that end.
 
-    def __init__(self, env: EnvBase) -> None:
+    With `autograd`, gradients stay on for the env's sake, so the policy must switch them off for itself.
+    """
+
+    def __init__(self, env: EnvBase, autograd: bool = False) -> None:
         self.env = env
+        self._run_steps = torch.enable_grad()(inspect.unwrap(run_steps)) if autograd else run_steps
         self.state: Record = {}  # The start of the next step; empty before the first reset.
 
     def collect(
@@ -39,7 +45,7 @@ class FlatCollector:
         if not self.state:
             self.state = self.env._reset_rows(np.ones(self.env._batch_rows, bool), {})
         try:
-            return run_steps(self.env, policy, self.state, steps, allocate=allocate, callback=callback)
+            return self._run_steps(self.env, policy, self.state, steps, allocate=allocate, callback=callback)
         except BaseException:
             self.restart()  # The env may have moved on without us.
             raise

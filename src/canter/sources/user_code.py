@@ -13,6 +13,7 @@ import gymnasium
 
 from canter.core.errors import UsageError, suggest
 from canter.envs import EnvBase
+from canter.sources.trust import is_doubted, vet_callable, vet_module
 
 
 class WrongFamilyError(UsageError):
@@ -37,13 +38,31 @@ def import_callable(path: str) -> Callable[..., Any]:
     if not is_import_path(path):
         raise UsageError(f"{path!r} is not of the form module:callable, such as my_module:make.")
     module_name, _, name = path.partition(":")
+    module = import_module(module_name, path)
+    try:
+        found = operator.attrgetter(name)(module)
+    except AttributeError:
+        raise UsageError(f"{module_name} has no {name!r}.{suggest(name, dir(module))}") from None
+    if not callable(found):
+        raise UsageError(f"{path} is a {type(found).__name__}. Name a function or a class.")
+    vet_callable(path, module, name)
+    return found
+
+
+def import_module(module_name: str, path: str) -> Any:
+    """The module that `path` names before its colon. It may lie in the working directory."""
     if module_name.endswith(".py"):
-        raise UsageError(f"Name the module without .py: {module_name.removesuffix('.py')}:{name}.")
-    if os.getcwd() not in sys.path and "" not in sys.path:
+        raise UsageError(
+            f"Name the module without .py: {module_name.removesuffix('.py')}:{path.rpartition(':')[2]}."
+        )
+    # In a run's folder, any later import could otherwise find a file that came with the run.
+    in_the_run = is_doubted(path, module_name) and path.holds(os.getcwd())
+    if not in_the_run and os.getcwd() not in sys.path and "" not in sys.path:
         sys.path.insert(0, os.getcwd())
     try:
         with users_code(f"Importing {module_name}"):
-            module = importlib.import_module(module_name)
+            vet_module(path, module_name)
+            return importlib.import_module(module_name)
     except UsageError as error:
         missing = getattr(error.__cause__, "name", None)
         if isinstance(error.__cause__, ModuleNotFoundError) and f"{module_name}.".startswith(f"{missing}."):
@@ -51,13 +70,6 @@ def import_callable(path: str) -> Callable[..., Any]:
                 f"There is no module {module_name!r}. Run from its folder, or install it."
             ) from None
         raise
-    try:
-        found = operator.attrgetter(name)(module)
-    except AttributeError:
-        raise UsageError(f"{module_name} has no {name!r}.{suggest(name, dir(module))}") from None
-    if not callable(found):
-        raise UsageError(f"{path} is a {type(found).__name__}. Name a function or a class.")
-    return found
 
 
 @contextlib.contextmanager

@@ -23,10 +23,11 @@ class Stepping(Experience):
 
     _sums: list[EpisodeLog | RewardScaler]
     _restarts = 0  # How often the running episodes were lost.
+    _closed = False
 
     def _open(self, env: EnvBase) -> None:
         env.set_seed(derive_seed(self._settings.seed, "env"))
-        self._collector = FlatCollector(env)
+        self._collector = FlatCollector(env, env._expects_autograd())
 
     def _state(self) -> dict[str, Any]:
         own = {"collector": self._collector.state_dict(), "sums": [part.state_dict() for part in self._sums]}
@@ -45,7 +46,9 @@ class Stepping(Experience):
                 part.running[:] = 0
 
     def _close(self) -> None:
-        self._collector.env.close()
+        if not self._closed:  # A user's env may count how often it is closed.
+            self._closed = True
+            self._collector.env.close()
 
 
 class Envs(Stepping):

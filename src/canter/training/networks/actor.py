@@ -13,6 +13,7 @@ from canter.modules.unroll import cell
 from canter.training.networks.acting import Outputs
 from canter.training.networks.heads import CategoricalHead, Head, QValueHead, _Function
 from canter.training.networks.layers import Torso, make_mlp
+from canter.training.networks.parts import PartsHead
 
 # Kept beside the actor that last asked, and not in it, since a copy of an actor must not run the original.
 _NEXT_OUTPUTS: dict[nn.Module, Outputs] = {}
@@ -21,7 +22,7 @@ _NEXT_OUTPUTS: dict[nn.Module, Outputs] = {}
 class Actor(nn.Module):
     """Built from the spaces and from `--hidden`, `--activation`, `--network` and `--recurrent`.
 
-    Images and the user's own network make a `torso`. Critics that are built on the actor share that.
+    Images, entities and the user's own network make a `torso`. Critics that are built on the actor share that.
 
     Args:
         head: says what the output means, such as `CategoricalHead()`. It gets the hidden layers.
@@ -36,12 +37,17 @@ class Actor(nn.Module):
         self, settings: Any, interface: Any, head: Head, *, orthogonal: bool = False, layer_norm: bool = False
     ) -> None:
         super().__init__()
-        if isinstance(head, CategoricalHead | QValueHead) != interface.discrete:
+        if interface.in_parts and not isinstance(head, PartsHead):
+            raise UsageError(
+                f"A {type(head).__name__} cannot give an action in parts. Use policy_head(settings, interface), "
+                'or leave "multi-part" out of the algorithm\'s actions.'
+            )
+        if not interface.in_parts and isinstance(head, CategoricalHead | QValueHead) != interface.discrete:
             raise UsageError(
                 f"A {type(head).__name__} cannot give this env's {interface.actions.kind} actions."
             )
         self._interface, self._input_keys = interface, list(interface.features.keys)
-        has_torso = settings.network is not None or interface.has_images
+        has_torso = settings.network is not None or interface.features.keys != ["observation"]
         self.torso = Torso(interface, settings.network) if has_torso else None
         self.width = self.torso.out_features if self.torso else interface.features.vector_size
         self._key = "encoded" if self.torso else "observation"  # Where a loss finds the head's input.

@@ -50,10 +50,11 @@ class BoardPolicy(nn.Module):
             self.head = nn.Sequential(nn.Conv2d(width, planes, 1), nn.LeakyReLU(), nn.Flatten(), last)
 
     def forward(self, observation: Tensor) -> tuple[Tensor, Tensor]:
+        observation = observation.to(self.stem[0].weight.dtype)  # type: ignore[arg-type]
         stream = self.stem(observation.flatten(1) if self._is_dense else observation)
         for block in self.blocks:
             stream = stream + block(stream)
-        output = self.head(stream)
+        output = self.head(stream).float()
         return output[:, :-1], output[:, -1].tanh()
 
     def search(

@@ -3,18 +3,16 @@
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
-from gymnasium import spaces
 from torch import Tensor, nn
 
 from canter.core.moments import RunningMoments
-from canter.core.record import FlatPolicy, Key, Record
+from canter.core.record import FlatPolicy, Record
 from canter.core.specs.base import generator_from_torch
 from canter.envs.adapters.spaces import walk_space
 from canter.training.networks.acting import Acting
 from canter.training.networks.actor import Actor
-from canter.training.spaces.interface import Interface
+from canter.training.spaces.interface import Interface, starts_in
 from canter.training.spaces.roster import Roster
 
 OBSERVATION_EPS = 1e-8
@@ -31,6 +29,7 @@ class Policy(nn.Module):
 
     mean: Tensor
     deviation: Tensor
+    _dtype = torch.float32  # Of the weights.
 
     def __init__(self, interface: Interface, actor: Actor, normalizes: bool) -> None:
         super().__init__()
@@ -39,12 +38,12 @@ class Policy(nn.Module):
         size = interface.features.vector_size * self.normalizes
         self.register_buffer("mean", torch.zeros(size, dtype=torch.float64))
         self.register_buffer("deviation", torch.ones(size, dtype=torch.float64))
-        self._observation_starts = _starts(interface.observation_codec.keys, interface.observation_space)
-        self._action_starts = _starts(interface.action_codec.keys, interface.action_space)
-        self._first_input_dims = len(next(walk_space(interface.observation_space))[1].shape or ())
+        self._observation_starts = interface.observation_starts
+        self._action_starts = starts_in(interface.action_codec.keys, interface.action_space)
+        self._first_input_dims = len(next(walk_space(interface.padding.space))[1].shape or ())
         self.input_keys = list(interface.observation_codec.keys)
-        if interface.mask_key and interface.mask_key not in self.input_keys:
-            self.input_keys.append(interface.mask_key)
+        if interface.mask_beside:
+            self.input_keys.append(interface.mask_beside)
         self.output_keys = list(interface.action_codec.keys)
         if actor.memory:
             self.input_keys.append("recurrent_state")
@@ -64,12 +63,22 @@ class Policy(nn.Module):
         if self.normalizes:
             standard = _standardized(features["observation"], self.mean, self.deviation)
             features = features | {"observation": standard.float()}
-        encoded, carried = self.actor._encode(features)
-        head, output = self.actor.head, self.actor.head(encoded)
+        cast = {key: x.to(self._dtype) if x.is_floating_point() else x for key, x in features.items()}
+        encoded, carried = self.actor._encode(cast)
+        head, output = self.actor.head, self.actor.head(encoded).float()
+        carried = {key: state.float() for key, state in carried.items()}
         if not explore:
             return {"action": head._mode(output, features.get("action_mask"))} | carried
         noise = {kind: _DRAWS[kind](len(output), count).to(output) for kind, count in head._noise().items()}
         return head._draw(output, features | noise) | carried
+
+    def _apply(self, *arguments: Any, **options: Any) -> Any:
+        """`to`, `double` and the like all end here."""
+        super()._apply(*arguments, **options)
+        self._dtype = next(self.actor.head.parameters(), torch.empty(0)).dtype
+        if self.actor.torso:
+            self.actor.torso.dtype = self._dtype
+        return self
 
     def _flat_policy(self) -> FlatPolicy:
         """How it explores in a collector, whose env gives `Features`."""
@@ -101,7 +110,8 @@ class Policy(nn.Module):
     def _forward_rows(self, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
         step = dict(zip(self.input_keys, inputs, strict=True))
         step |= {
-            key: step[key] - start.to(step[key].device) for key, start in self._observation_starts.items()
+            key: step[key].long() - start.to(step[key].device)
+            for key, start in self._observation_starts.items()
         }
         decided = self.decide(step)
         decided |= {
@@ -124,9 +134,3 @@ class TeamPolicy(nn.Module):
 
 def _standardized(observation: Any, mean: Any, deviation: Any) -> Any:
     return ((observation - mean) / deviation).clip(-OBSERVATION_CLIP, OBSERVATION_CLIP)
-
-
-def _starts(keys: list[Key], space: spaces.Space) -> dict[Key, Tensor]:
-    """The first option of each choice that does not count from 0."""
-    starts = zip(keys, (getattr(leaf, "start", 0) for _, leaf in walk_space(space)), strict=True)
-    return {key: torch.tensor(np.asarray(start, np.int64)) for key, start in starts if np.any(start)}
