@@ -19,6 +19,7 @@ TINY = {"frames": 256, "num_envs": 4, "rollout_steps": 16, "eval_episodes": 2}
 
 
 def test_one_seed_gives_the_same_weights_and_leaves_the_global_streams_alone(train):
+    canter.train  # noqa: B018  This imports rich, which draws a number as it loads.
     before = torch.get_rng_state(), np.random.get_state()[1].copy(), random.getstate()
     files = [
         (train("ppo", "Pendulum-v1", seed=seed, **TINY).run / "policy.safetensors").read_bytes()
