@@ -125,8 +125,8 @@ def run_file(path, inputs):
 
 
 def case(seed):
-    marks = [pytest.mark.slow] * (seed > 5)
-    suffix = None if 0 < seed <= 5 else ".onnx" if seed % 3 == 1 else ".pt2"
+    marks = [pytest.mark.slow] * (seed > 3)
+    suffix = None if 0 < seed <= 3 else ".onnx" if seed % 3 == 1 else ".pt2"
     return pytest.param(seed, suffix, marks=marks)
 
 

@@ -49,7 +49,7 @@ def run(trained, tmp_path, monkeypatch):
     [
         ("os:makedirs", ["name=ran"]),
         ("numpy:savetxt", ["fname=ran", "X=[1]"]),
-        ("numpy:memmap", ["filename=ran", "mode=w+", "shape=1"]),
+        pytest.param("numpy:memmap", ["filename=ran", "mode=w+", "shape=1"], marks=pytest.mark.slow),
         ("my_envs:makedirs", ["name=ran"]),
         ("my_envs:os.makedirs", ["name=ran"]),
         ("canter:train", ["algorithm=ppo", "env=CartPole-v1", "out=ran", "frames=1"]),

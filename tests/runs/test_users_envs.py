@@ -86,6 +86,7 @@ def normalized():
     return wrappers.NormalizeObservation(Match("badly scaled"))
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:The env cannot be put back")
 def test_an_env_that_normalizes_itself_is_named_and_repeats_exactly(train):
     settings = TINY | {"eval_episodes": 1}

@@ -94,7 +94,9 @@ class Order(gymnasium.Env):
         return observation, reward, True, False, info
 
 
-@pytest.mark.parametrize("options", [{}, {"recurrent": True, "memory_size": 4}])
+@pytest.mark.parametrize(
+    "options", [{}, pytest.param({"recurrent": True, "memory_size": 4}, marks=pytest.mark.slow)]
+)
 def test_a_run_in_parts_starts_at_a_ratio_of_one_and_resumes_exactly(train, options):
     settings = TINY | options | {"lr": 1e-12, "epochs": 1}
     whole = train("ppo", Order, **settings).run
