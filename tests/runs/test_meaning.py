@@ -160,7 +160,7 @@ def another(value):
 @pytest.mark.parametrize(
     ("algorithm", "env", "settings", "unused"),
     [
-        ("ppo", "Pendulum-v1", TINY | {"epochs": 2, "lr": 0.03}, "memory_size sequence_length"),
+        ("ppo", "Pendulum-v1", TINY | {"epochs": 6, "lr": 0.03}, "memory_size sequence_length"),
         ("sac", "Pendulum-v1", REPLAY | {"fixed_alpha": True, "buffer_size": 20, "prioritized": True},
          "alpha_lr target_entropy target_entropy_weight warmup_hold"),
         ("td3", "Pendulum-v1", REPLAY | {"buffer_size": 20, "n_step": 2},

@@ -21,6 +21,7 @@ _SET_AT_THE_START = (
     "normalize_rewards",
     "fixed_alpha",
     "share_params",
+    "buffer_size",
 )
 
 
