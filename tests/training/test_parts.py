@@ -15,6 +15,7 @@ from canter.core.errors import UsageError
 from canter.training import Actor, CategoricalHead, OnPolicySettings, policy_head
 from canter.training.networks.acting import Acting
 from canter.training.spaces.interface import Interface
+from tests.fake_ray import clusters  # noqa: F401
 from tests.runs.test_drawn_spaces import run_file
 from tests.runs.test_spaces import REPLAY, Slots, sampler
 from tests.runs.test_training import resume, rows, stop_at_frame, weights
@@ -172,3 +173,9 @@ def test_a_run_that_starts_from_a_joint_head_keeps_it(train):
     earlier = train(Joint, Match, **TINY, env_args={"act": "multi"}).run
     later = train("ppo", Match, **TINY, env_args={"act": "multi"}, init_from=str(earlier))
     assert later.policy.actor.head[-1].out_features == 2 * 3
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("clusters")
+def test_parts_are_collected_in_ray_actors(train):
+    assert train("ppo", Order, **TINY, ray="local").summary["frames"] == 32

@@ -111,7 +111,7 @@ class TeamSource(Source):
         return f"Groups: {', '.join(f'{group.name} ({len(group.agents)})' for group in self.roster.groups)}."
 
     def reading(self) -> list[str]:
-        return [f"Each of {group.name} {describe(group.interface)}." for group in self.roster.groups]
+        return [f"Each agent of {group.name!r} {describe(group.interface)}." for group in self.roster.groups]
 
     def make_batch(self, rows: int, workers: int = 0, state: bool = False) -> EnvBase:
         make = functools.partial(self._make, state)
