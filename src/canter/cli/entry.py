@@ -1,6 +1,8 @@
 """Runs a command, and turns its outcome into an exit status."""
 
 import contextlib
+import gc
+import importlib
 import io
 import logging
 import sys
@@ -22,6 +24,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     with _talking_to_a_person(), sleeping_threads():
         try:
             options = vars(parse(sys.argv[1:] if arguments is None else arguments))
+            if arguments is None and options["command"] in ("train", "resume"):
+                _import_without_collection()
             getattr(commands, f"run_{options.pop('command')}")(**options)
         except Exception as error:
             if (mistake := _as_mistake(error)) is None:
@@ -32,6 +36,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
             print("canter: interrupted.", file=sys.stderr)
             return 130
     return 0
+
+
+def _import_without_collection() -> None:
+    """The libraries' million objects stay for good. Searching them for garbage, at the exit too, takes two seconds."""
+    gc.disable()
+    importlib.import_module("canter.runs.launch")
+    importlib.import_module("canter.core.jit").load_compiler()
+    gc.freeze()
+    gc.enable()
 
 
 @contextlib.contextmanager

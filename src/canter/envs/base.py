@@ -34,7 +34,6 @@ class EnvBase(Packing):
     # Transformed envs are envs themselves, so `transforms`, which every import of this package loads, sets these.
     _transformed_kind: ClassVar[Any]
     _with_policy_state: ClassVar[Callable[["EnvBase", Any], "EnvBase"]]
-    _in_place_key: Key | None = None  # An observation that `_step_into` can write where it will be stored.
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -77,10 +76,6 @@ class EnvBase(Packing):
     def _step_rows(self, record: Record) -> Record:
         """Step every row, and return what belongs under `next`. Ownership is as in `_reset_rows`."""
         return outputs.read_step(self, self._step(self._pack_record(record)))
-
-    def _step_into(self, record: Record, place: np.ndarray) -> Record:
-        """`_step_rows`, which may fill `place` with `_in_place_key` and return it, to spare a copy."""
-        return self._step_rows(record)
 
     def _restart_ended(self, state: Record) -> None:
         """Reset the rows of `state` that are done, in place."""

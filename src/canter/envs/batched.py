@@ -86,8 +86,6 @@ class SerialEnv(EnvBase):
         # Some kinds of env can step together without building a record for each.
         join = getattr(type(first), "_join", None)
         self._joined: EnvBase | None = join and join(self._envs)
-        if self._joined and type(self)._step_rows is SerialEnv._step_rows:
-            self._in_place_key = self._joined._in_place_key
 
     def _reset_rows(self, mask: np.ndarray, given: Record, **options: Any) -> Record:
         if self._joined:
@@ -106,10 +104,6 @@ class SerialEnv(EnvBase):
             for env, rows in zip(self._envs, self._rows, strict=True)
         ]
         return self._gather(self._latest, self._latest[0])
-
-    def _step_into(self, record: Record, place: np.ndarray) -> Record:
-        assert self._joined
-        return self._joined._step_into(record, place)
 
     def _gather(self, records: list[Record], example: Record) -> Record:
         gathered = {}

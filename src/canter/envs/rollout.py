@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import torch
 
-from canter.core import arrays
+from canter.core import arrays, streaming
 from canter.core.errors import EnvOutputError
 from canter.core.record import Array, FlatPolicy, Key, Record, as_key, next_key, to_array, to_tensor
 
@@ -44,8 +44,6 @@ def run_steps(
     allocate = allocate or env._recycler
     before, after = Columns(capacity, allocate, as_key), Columns(capacity, allocate, next_key)
     _step_rows, reward_keys, any_true = env._step_rows, env.reward_keys, arrays.any_true
-    # Not for the first step, which makes the arrays, nor the last: `state` must be no view of the result.
-    in_place_key = None if stop_when_done else env._in_place_key
     for time in range(steps):
         if any_true(state["done"]):
             if stop_when_done and time:
@@ -60,10 +58,7 @@ def run_steps(
         acted = policy(state)
         state.update(acted)
         before.write(time, state)  # Before the step, which may refill these arrays.
-        if in_place_key and 0 < time < steps - 1:
-            outcome = env._step_into(state, after.place(in_place_key, time))
-        else:
-            outcome = _step_rows(state)
+        outcome = _step_rows(state)
         after.write(time, outcome)
         for key in acted:
             if key[0] == "next":  # The policy's own state for the following step.
@@ -89,6 +84,7 @@ class Columns:
         self._allocate = allocate or new_array
         self._stored_key = stored_key
         self._columns: dict[Key, _Column] = {}
+        self._writers: dict[Key, Callable[[int, Array], None]] = {}
 
     def write(self, time: int, record: Record) -> None:
         columns = self._columns
@@ -98,16 +94,12 @@ class Columns:
                 column = self._fitted(time, key, array)
                 column[time] = arrays.like(array, column)
             elif queued is None:
-                column[time] = array
+                self._writers[key](time, array)
             else:
                 queued += array.tobytes()
         if len(record) != len(columns):
             for key in columns.keys() - record.keys():
                 self._flushed(key, time)[time] = 0
-
-    def place(self, key: Key, time: int) -> Array:
-        """Where `write` will put that step. NumPy skips the copy of an array onto itself."""
-        return self._columns[key][0][time]
 
     def write_many(self, start: int, stop: int, record: Record) -> None:
         """Write the first `stop - start` steps of `[rows, time, ...]` arrays."""
@@ -156,7 +148,10 @@ class Columns:
         array = self._allocate(self._stored_key(key), shape, example)
         is_small = isinstance(example, np.ndarray) and example.nbytes <= _MOST_BYTES_TO_QUEUE
         entry = (array.swapaxes(0, 1), example.shape, example.dtype, bytearray() if is_small else None)
-        self._columns[key] = entry
+        self._columns[key], column = entry, entry[0]
+        self._writers[key] = (
+            streaming.writer(column) if streaming.is_worth_streaming(column) else column.__setitem__
+        )
         return entry
 
     def _fitted(self, time: int, key: Key, array: Array) -> Array:

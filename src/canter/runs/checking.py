@@ -28,8 +28,9 @@ def check(env: str, env_args: Mapping[str, Any]) -> tuple[str, list[str]]:
     with source.make_batch(1) as batch:
         (trial := Trial(batch, {(): source.interface})).check()
     interface = source.interface = source.interface.scaled_by(trial.largest)
+    compiled = source.real_env().compiled_batch(1)
     return fitting_algorithms(interface.actions.kind, source.offline)[0], [
-        f"{env} keeps to its spaces.",
+        f"{env} keeps to its spaces{', and is compiled for training' * bool(compiled)}.",
         f"  observes {interface.observation_space}",
         f"  takes    {interface.action_space}",
         *source.reading(),

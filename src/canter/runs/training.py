@@ -72,7 +72,7 @@ class Training:
 
     def run(self) -> None:
         """Train until the frames are spent, the target is reached or the callback says stop."""
-        algorithm, position, on_any_rank = self.algorithm, self.position, self.ranks.any
+        position, on_any_rank = self.position, self.ranks.any
         with (
             deferred_interrupts() as interrupted,
             self._reporter,
@@ -83,11 +83,8 @@ class Training:
             self._save()
             stop, now = position.reached_target or self._is_over(), time.perf_counter()
             while not (stop or on_any_rank(interrupted.is_set())):
-                start, before, evaluated = now, self.frames, self._evaluations_due()
-                self._take(algorithm.advance(), before)
-                now = time.perf_counter()
-                position.seconds += now - start
-
+                before, evaluated = self.frames, self._evaluations_due()
+                now = self._advance_until_due(now, interrupted)
                 evaluates, stop = self._evaluations_due() > evaluated, self._is_over()
                 if evaluates or stop or self._passed(self._log_every, before):
                     stop |= self._log(evaluates)
@@ -106,6 +103,22 @@ class Training:
                     f"Go on with: {self._folder.resume_command()}"
                 )
                 raise KeyboardInterrupt
+
+    def _advance_until_due(self, start: float, interrupted: threading.Event) -> float:
+        """Until the loop may have something to do. Returns the time. Ranks must agree, so they take one batch."""
+        settings, experience, advance = self._settings, self._experience, self.algorithm.advance
+        frames, total = experience.frames, experience._total()
+        periods = filter(None, [self._log_every, settings.eval_every, settings.checkpoint_every])
+        due = min(total, *((frames // every + 1) * every for every in periods))
+        if self._evaluations:
+            due = min(due, (self._evaluations_due() + 1) * total // self._evaluations)
+        deadline = min(self._next_save, self._reporter.next_draw) if self.ranks.size == 1 else 0
+        while True:
+            self._take(advance(), frames)
+            frames, now = experience.frames, time.perf_counter()
+            if frames >= due or now > deadline or interrupted.is_set():
+                self.position.seconds += now - start
+                return now
 
     def policy(self) -> Any:
         """A copy of the present policy, on the CPU."""
@@ -247,14 +260,15 @@ class Training:
 
     def _take(self, figures: Mapping[str, float], frames_before: int) -> None:
         """Keep what `advance` returned for the next row of metrics."""
-        if self.frames == frames_before:  # The run would never end.
+        if self._experience.frames == frames_before:  # The run would never end.
             raise UsageError(
                 f"{type(self.algorithm).__name__}.advance must take a batch from self.experience."
             )
-        for name, value in (figures or {}).items():
-            if not math.isfinite(value := float(value)):
+        kept = self.position.figures
+        for name, value in figures.items() if figures else ():
+            kept[name] = value = float(value)
+            if value - value:  # It is infinite, or NaN.
                 raise self._diverged(f"{name} is {value}")
-            self.position.figures[name] = value
 
     def _require_finite_weights(self) -> None:
         for name, tensor in self.algorithm._weights().items():

@@ -5,6 +5,7 @@ import torch
 import torchrl.envs
 
 from canter.collectors import Collector
+from canter.core import streaming
 from canter.core.errors import UsageError
 from canter.envs import GymEnv, GymWrapper, SerialEnv, StepCounter, TransformedEnv, check_env_specs
 from canter.envs.adapters.atari import make_atari
@@ -125,12 +126,12 @@ def test_mistakes_are_named():
 
 
 @pytest.mark.parametrize("rows", [1, 2])
-def test_screens_drawn_in_place_equal_copied_ones_and_are_the_users_to_change(rows):
-    def batches(wrapper):
+def test_screens_that_are_streamed_equal_copied_ones_and_are_the_users_to_change(rows, monkeypatch):
+    def batches(least_bytes):
+        monkeypatch.setattr(streaming, "_LEAST_BATCH", least_bytes)
+
         def make():
-            return GymWrapper(
-                wrapper(gymnasium.make("ALE/Pong-v5", disable_env_checker=True, max_episode_steps=30))
-            )
+            return GymWrapper(gymnasium.make("ALE/Pong-v5", disable_env_checker=True, max_episode_steps=30))
 
         env = make() if rows == 1 else SerialEnv(rows, make)
         collector = Collector(env, None, frames_per_batch=24 * rows, total_frames=48 * rows)
@@ -140,8 +141,6 @@ def test_screens_drawn_in_place_equal_copied_ones_and_are_the_users_to_change(ro
             kept.append(batch.clone())
             batch.zero_()
         assert env.load_state_dict(env.state_dict())
-        return env._in_place_key, torch.cat(kept, -1)
+        return torch.cat(kept, -1)
 
-    (key, in_place), (no_key, copied) = batches(lambda env: env), batches(gymnasium.Wrapper)
-    assert (key, no_key) == ("pixels", None)
-    assert_same(in_place, copied)
+    assert_same(batches(0), batches(2**40))

@@ -11,7 +11,7 @@ from gymnasium.vector import SyncVectorEnv, VectorEnv
 
 from canter.core import arrays
 from canter.core.errors import MissingExtraError, UsageError, import_extra, suggest
-from canter.core.record import FLAGS, Key, Record
+from canter.core.record import FLAGS, Record
 from canter.core.specs import Unbounded
 from canter.core.specs.base import Device
 from canter.envs.adapters.gym_list import GymList
@@ -97,11 +97,6 @@ class GymWrapper(EnvBase):
     def _env(self) -> Any:
         return self._simulator.kind.env if isinstance(self._simulator, GymVector) else self._outermost
 
-    @property
-    def _in_place_key(self) -> Key | None:  # type: ignore[override]
-        is_plain = type(self)._step_rows is GymWrapper._step_rows and isinstance(self._simulator, GymList)
-        return "pixels" if is_plain and self._simulator.screens else None
-
     def _list(self, singles: Sequence[gymnasium.Env]) -> GymList:
         return GymList(singles, self._observations, self._actions, self._reward_dtype)
 
@@ -125,9 +120,6 @@ class GymWrapper(EnvBase):
 
     def _step_rows(self, record: Record) -> Record:
         return self._simulator.step(record)
-
-    def _step_into(self, record: Record, place: np.ndarray) -> Record:
-        return self._simulator.step_into(record, place)
 
     def _seed_simulator(self, seed: int, static_seed: bool) -> int:
         return self._simulator.seed(seed, static_seed)

@@ -12,7 +12,6 @@ from canter.core.errors import EnvOutputError, UsageError
 from canter.core.record import Record
 from canter.core.seeding import checked_seed, derive_seed
 from canter.envs.adapters import episode_start, lasting_state
-from canter.envs.adapters.screens import Screen, can_draw_in_place
 from canter.envs.adapters.spaces import SpaceCodec
 from canter.envs.adapters.stacks import foreign_layers
 
@@ -42,7 +41,6 @@ class GymList:
         self._starts: list[dict[str, Any] | None] = [None] * len(envs)
         longest = _LONGEST_ATARI_REPLAY if episode_start.is_atari(envs[0].unwrapped) else _LONGEST_REPLAY
         self._action_logs: list[deque[Record]] = [deque(maxlen=longest) for _ in envs]
-        self.screens = [Screen(env) for env in envs] if all(map(can_draw_in_place, envs)) else []
 
     def seed(self, seed: int, static_seed: bool = False) -> int:
         *seeds, following = row_seeds(seed, len(self.envs) + 1, static_seed)
@@ -70,17 +68,7 @@ class GymList:
     def _capture(self, row: int) -> dict[str, Any]:
         return episode_start.capture(self.envs[row], self._foreign[row], self._latest[row] is not None)
 
-    def step_into(self, record: Record, place: np.ndarray) -> Record:
-        """`step`, with the `screens` drawn into the rows of `place`."""
-        try:
-            for row, screen in enumerate(self.screens):
-                screen.aim(place[row])
-            return self.step(record, {self._observations.keys[0]: place})
-        finally:
-            for screen in self.screens:
-                screen.release()
-
-    def step(self, record: Record, observed: Record | None = None) -> Record:
+    def step(self, record: Record) -> Record:
         taken = {}
         for key in self._actions.keys:
             taken[key] = arrays.copy(record[key])
@@ -103,7 +91,7 @@ class GymList:
                 terminated, truncated, done = np.zeros((3, len(envs), 1), bool)
             terminated[row], truncated[row] = bool(is_terminated), bool(is_truncated)
             done[row] = bool(is_terminated or is_truncated)
-        outcome = observed or self._observations.view(latest)
+        outcome = self._observations.view(latest)
         outcome["reward"], outcome["terminated"] = self._reward_column, terminated
         outcome["truncated"], outcome["done"] = truncated, done
         return outcome

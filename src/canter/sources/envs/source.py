@@ -16,9 +16,10 @@ from canter.core.errors import UsageError
 from canter.core.process_streams import private_streams
 from canter.envs import EnvBase, ParallelEnv, SerialEnv, make_atari, make_dm_control
 from canter.envs.adapters.gym_env import is_atari_id, make_gymnasium
+from canter.envs.kernel.batch import KernelBatch
 from canter.envs.twins import TWINS
 from canter.sources.base import PYTHON_CALLABLE, Needs, Source, summary
-from canter.sources.envs import habits, ids
+from canter.sources.envs import habits, ids, kernels
 from canter.sources.envs.adoption import adopt, interface_of
 from canter.sources.envs.evaluation import episode_returns
 from canter.sources.envs.masking import MaskWatcher
@@ -54,6 +55,7 @@ class EnvSource(Source):
     normalizes_itself = False
     _exact_rewards = False
     _is_familiar = False  # Then it needs no trial.
+    _is_kernel, _python_wrapper = False, None
 
     def __init__(
         self,
@@ -76,6 +78,8 @@ class EnvSource(Source):
                     habits.time_limit(made),
                     habits.normalizes_itself(made),
                 )
+                if kernels.holds_kernel(made):
+                    self._is_kernel, self._python_wrapper = True, kernels.python_wrapper(made)
                 roomy = replace(self.interface, capacity=max(self.interface.capacity, _ENTITIES_IN_A_TRIAL))
                 lacks_mask = use_mask and not self.interface.mask_key and reader.earlier is None
                 is_watched = lacks_mask and isinstance(made, gymnasium.Env)
@@ -151,7 +155,21 @@ class EnvSource(Source):
     def make_experience(self, settings: Any) -> Any:
         return Envs(self.make_training_batch(settings), self.interface, settings)
 
+    def note(self, settings: Any) -> str | None:
+        if self._is_kernel and (cause := self._python_wrapper or ("--workers" if settings.workers else "")):
+            return f"{self.name} runs as plain Python, because of {cause}. Without that it would be compiled."
+        return None
+
+    def compiled_batch(self, rows: int) -> EnvBase | None:
+        """If the env is a `KernelEnv` that can be compiled as it is."""
+        if not self._is_kernel or self._python_wrapper:
+            return None
+        with users_code(self._making):
+            return KernelBatch([kernels.bare_kernel(self.make_raw()) for _ in range(rows)])
+
     def make_training_batch(self, settings: Any) -> EnvBase:
+        if not settings.workers and (compiled := self.compiled_batch(settings.num_envs)):
+            return compiled
         try:
             batch = self.make_batch(settings.num_envs, settings.workers)
         except UsageError as error:
@@ -190,12 +208,8 @@ class _TwinSource(EnvSource):
     def _objects(self, settings: Any) -> int:
         return settings.num_envs if settings.workers else 0
 
-    def make_training_batch(self, settings: Any) -> EnvBase:
-        return (
-            super().make_training_batch(settings)
-            if settings.workers
-            else TWINS[self.name]().batched(settings.num_envs)
-        )
+    def compiled_batch(self, rows: int) -> EnvBase:
+        return TWINS[self.name]().batched(rows)
 
 
 class _AtariSource(EnvSource):

@@ -146,10 +146,11 @@ class _InPython:
             for key, place in places:
                 place[...] = outcome[key]
 
-        self.step = [routine.python(step)]
-        self.restart = [
-            routine.python(lambda: _fill(seen, prepare._reset_rows(env, self.ended[:, 0].copy(), {})))
-        ]
+        def restart() -> None:
+            _fill(seen, prepare._reset_rows(env, self.ended[:, 0].copy(), {}))
+
+        in_mode: Any = (lambda function: function) if env._expects_autograd() else torch.no_grad()
+        self.step, self.restart = [routine.python(in_mode(step))], [routine.python(in_mode(restart))]
 
     def take_over(self) -> None:
         pass
@@ -170,7 +171,13 @@ class _Compiled:
         )
         observe += [copy(seen[key], env._outputs[key]) for key in env._flags]
         acted = _converted(lambda step: prepare._actions(step["action"]), {"action": action}, env._action)
-        self.step = [*acted, env._instruction(resets=False), *observe]
+        stepping = env._instruction(resets=False)
+
+        def explain() -> None:
+            prepare._require_finite_action(action)
+            stepping.in_python()
+
+        self.step = [*acted, stepping._replace(in_python=explain), *observe]
         self.restart = [env._instruction(resets=True), *observe]
 
     def take_over(self) -> None:

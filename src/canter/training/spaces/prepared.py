@@ -65,11 +65,7 @@ class Prepare(EpisodeTransform):
 
     def _step_rows(self, env: EnvBase, record: Record) -> Record:
         step = self._inner_step
-        if (drawn := record["action"]).dtype.char == "f" and _first_non_finite(drawn) >= 0:
-            raise DivergedError(
-                f"The policy has diverged: at frame {self._frames[0] + 1:,} its action is not finite. A run "
-                "keeps its last checkpoint. Try a lower --lr or --max-grad-norm, and check any --network."
-            )
+        self._require_finite_action(record["action"])
         actions = self._actions(record["action"])
         if self._interface.one_hot_action:
             actions = {
@@ -86,6 +82,13 @@ class Prepare(EpisodeTransform):
         reward = outcome["reward"] = self._finite("reward", arrays.to_host(step.pop("reward")))
         self._frames[0] += len(reward)
         return outcome
+
+    def _require_finite_action(self, drawn: np.ndarray) -> None:
+        if drawn.dtype.char == "f" and _first_non_finite(drawn) >= 0:
+            raise DivergedError(
+                f"The policy has diverged: at frame {self._frames[0] + 1:,} its action is not finite. A run "
+                "keeps its last checkpoint. Try a lower --lr or --max-grad-norm, and check any --network."
+            )
 
     def _finite(self, key: Key, array: np.ndarray) -> np.ndarray:
         """`array` as the network gets it: a float64 beyond float32's range is no number to it."""
