@@ -10,7 +10,7 @@ from canter.core import addresses
 from canter.core.addresses import address
 from canter.core.jit import kernel
 
-_PYTHON, _CALL, _COPY, _SKIP = range(4)
+_PYTHON, _CALL, _COPY, _SKIP, _FINITE = range(5)
 _WORDS = 2 + addresses.ARGUMENTS
 
 
@@ -39,6 +39,11 @@ def copy(target: np.ndarray, source: np.ndarray) -> Instruction:
     return Instruction(
         [_COPY, address(target), address(source), small.nbytes, *strides], holds=(target, source)
     )
+
+
+def finite(values: np.ndarray, otherwise: Callable[[], object]) -> Instruction:
+    """Calls `otherwise` unless all of the float32 `values` are finite."""
+    return Instruction([_FINITE, address(values), values.nbytes // 4], otherwise, values)
 
 
 def if_any(flags: np.ndarray, instructions: Sequence[Instruction]) -> list[Instruction]:
@@ -72,6 +77,10 @@ def _run(table: np.ndarray, turns: int, position: int) -> int:
                 addresses.move(a + turn * d, b + turn * e, c)
             elif kind == _SKIP:
                 place += 0 if numba.carray(addresses.pointer(a), b, np.uint8).any() else c
+            elif kind == _FINITE:
+                for value in numba.carray(addresses.pointer(a), b, np.float32):
+                    if not np.isfinite(value):
+                        return turn * len(table) + place
             elif kind == _PYTHON or addresses.call(a, b, c, d, e, f):
                 return turn * len(table) + place
         turn, place = turn + 1, 0

@@ -156,22 +156,22 @@ class _Indices(_Array):
         super().__init__(key, space, spec)
         self._start = np.asarray(space.start, np.int64) if np.any(space.start) else None
         self._counts = int(space.n) if isinstance(space, spaces.Discrete) else space.nvec
+        self._is_plain = self._start is None and not space.shape
 
     def encode(self, values: Any) -> np.ndarray:
         indices = self._stack(values).astype(np.int64, copy=False)
         return indices if self._start is None else indices - self._start
 
     def decode(self, array: Any) -> Any:
+        if self._is_plain and type(array) is np.ndarray and array.ndim == 1 and array.dtype.kind == "i":
+            indices = array.tolist()  # The commonest case, on every step.
+            if min(indices) >= 0 and max(indices) < self._counts:
+                return indices
         array = self._checked(array)
         if array.dtype.kind == "f" and (array % 1).any():
             raise UsageError(f"The env takes {self.key!r} as whole numbers, but got {array.tolist()}.")
         # Some simulators read a wrong index as another action, or past the end of a table.
-        if self._native_shape:
-            inside = (array >= 0).all() and (array < self._counts).all()
-        else:
-            indices = array.tolist()
-            inside = min(indices) >= 0 and max(indices) < self._counts
-        if not inside:
+        if not ((array >= 0).all() and (array < self._counts).all()):
             raise UsageError(
                 f"The env takes {self.key!r} as {self.spec}, counted from 0, but got {array.tolist()}."
             )

@@ -10,7 +10,7 @@ import numpy as np
 from canter.core import arrays, routine, snapshot
 from canter.core.addresses import address, callable_at
 from canter.core.errors import UsageError
-from canter.core.record import FLAGS, Record
+from canter.core.record import Record
 from canter.core.specs import Binary, Composite
 from canter.envs.adapters.spaces import SpaceCodec
 from canter.envs.base import EnvBase
@@ -27,7 +27,7 @@ class KernelBatch(EnvBase):
     def __init__(self, envs: Sequence[Any]) -> None:
         count, self._env = len(envs), envs[0]
         super().__init__(batch_size=[count])
-        env, self._flags = self._env, ("reward", *FLAGS)
+        env = self._env
         self._codecs = (
             SpaceCodec(env.observation_space, "observation", True),
             SpaceCodec(env.action_space, "action", True),

@@ -1,22 +1,20 @@
 """A run's rollout as a routine on arrays that stay: acting, normalising and storing take no Python."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 
-from canter.capturing.pinned import OnArrays, Pinned
+from canter.capturing.pinned import OnArrays
 from canter.collectors.flat import FlatCollector
 from canter.core import routine
 from canter.core.arrays import copy_record
 from canter.core.moments import RunningMoments
 from canter.core.record import FLAGS, FlatPolicy, Record, next_key
 from canter.core.routine import Instruction, Routine, copy
-from canter.envs.kernel.batch import KernelBatch
+from canter.training.experience.simulators import fill, replayed, simulator
 from canter.training.networks.acting import Acting
 from canter.training.networks.policy import OBSERVATION_CLIP, OBSERVATION_EPS
-from canter.training.spaces.prepared import Prepare
 
 
 class TightLoop:
@@ -76,8 +74,7 @@ class TightLoop:
         with torch.random.fork_rng([]):  # A resumed run makes this call at another frame.
             self._acted = copy_record(acting.call(self._inputs, *acting.options))
         seen["reward"] = np.zeros((rows, 1), np.float32)
-        kind = _Compiled if isinstance(self._prepare.parent, KernelBatch) else _InPython
-        self._env = kind(self._prepare, self._acted["action"], seen)
+        self._env = simulator(self._prepare, self._acted["action"], seen)
         self._before = self._state | self._acted
         observed = {key: array for key, array in self._state.items() if next_key(key) not in self._acted}
         self._after = {next_key(key): array for key, array in (observed | {"reward": seen["reward"]}).items()}
@@ -105,11 +102,11 @@ class TightLoop:
         state, acted, acting = self._state, self._acted, self._acting
         act = [] if policy else [copy(self._inputs[kind], noise) for kind, noise in self._noise.items()]
         if policy:
-            act.append(routine.python(lambda: _fill(acted, policy(state))))
+            act.append(routine.python(lambda: fill(acted, policy(state))))
         elif key:
-            act += _replayed(self._pinned, self._inputs, acted)  # type: ignore[arg-type]
+            act += replayed(self._pinned, self._inputs, acted)  # type: ignore[arg-type]
         else:
-            act.append(routine.python(lambda: _fill(acted, acting.call(self._inputs, *acting.options))))
+            act.append(routine.python(lambda: fill(acted, acting.call(self._inputs, *acting.options))))
         ended = self._env.ended
         restart = [copy(ended, state["done"]), *self._env.restart, *self._normalize(ended)]
         instructions = [
@@ -131,85 +128,3 @@ class TightLoop:
             return []
         arrays = self._state["raw_observation"], rows, self._state["observation"]
         return [self._moments.instruction(*arrays, OBSERVATION_EPS, OBSERVATION_CLIP)]
-
-
-class _InPython:
-    """Any env. `step` takes the `action` and `restart` resets the rows that have `ended`, and both fill `seen`."""
-
-    def __init__(self, prepare: Prepare, action: np.ndarray, seen: Record) -> None:
-        env: Any = prepare.parent
-        record: Record = {"action": action}
-        self.ended, places = np.zeros_like(seen["done"]), list(seen.items())
-
-        def step() -> None:
-            outcome = prepare._step_rows(env, record)
-            for key, place in places:
-                place[...] = outcome[key]
-
-        def restart() -> None:
-            _fill(seen, prepare._reset_rows(env, self.ended[:, 0].copy(), {}))
-
-        in_mode: Any = (lambda function: function) if env._expects_autograd() else torch.no_grad()
-        self.step, self.restart = [routine.python(in_mode(step))], [routine.python(in_mode(restart))]
-
-    def take_over(self) -> None:
-        pass
-
-    def count(self, frames: int) -> None:
-        pass
-
-
-class _Compiled:
-    """The same for a `KernelBatch`, with what `Prepare` does captured."""
-
-    def __init__(self, prepare: Prepare, action: np.ndarray, seen: Record) -> None:
-        env: Any = prepare.parent
-        self._prepare, self._outputs, self.ended = prepare, env._outputs, env._resetting
-        observed = {key: env._outputs[key] for key in env.observation_keys}
-        observe = _converted(
-            prepare._features, observed, {key: seen[key] for key in seen if key not in env._flags}
-        )
-        observe += [copy(seen[key], env._outputs[key]) for key in env._flags]
-        acted = _converted(lambda step: prepare._actions(step["action"]), {"action": action}, env._action)
-        stepping = env._instruction(resets=False)
-
-        def explain() -> None:
-            prepare._require_finite_action(action)
-            stepping.in_python()
-
-        self.step = [*acted, stepping._replace(in_python=explain), *observe]
-        self.restart = [env._instruction(resets=True), *observe]
-
-    def take_over(self) -> None:
-        step = self._prepare._inner_step
-        _fill(self._outputs, {key: step[key] for key in self._outputs if key in step})
-        step.update({key: array for key, array in self._outputs.items() if key != "reward"})
-
-    def count(self, frames: int) -> None:
-        self._prepare._frames[0] += frames
-
-
-def _converted(function: Callable[[Record], Record], sources: Record, targets: Record) -> list[Instruction]:
-    """Fills `targets` by a `function` that takes arrays and tensors alike."""
-    results = function(sources)
-    if all(any(results[key] is source for source in sources.values()) for key in targets):
-        return [copy(target, results[key]) for key, target in targets.items()]
-    pinned = OnArrays(function, is_quiet=True).filled(sources)
-    pinned()
-    if pinned.ready(calls=0):
-        return _replayed(pinned, sources, targets)
-    return [routine.python(lambda: _fill(targets, function(sources)))]
-
-
-def _replayed(pinned: Pinned, sources: Record, targets: Record) -> list[Instruction]:
-    plan: Any = pinned.plan
-    return [
-        *(copy(place, sources[key]) for key, place in pinned.inputs.items()),
-        routine.native(plan.as_call(), plan.replay, plan),
-        *(copy(target, pinned.results[key]) for key, target in targets.items()),
-    ]
-
-
-def _fill(places: Record, record: Record) -> None:
-    for key, array in record.items():
-        places[key][...] = array
