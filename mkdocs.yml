@@ -26,6 +26,7 @@ nav:
   - Commands:
       - runs.md
       - own-env.md
+      - compiled-envs.md
       - own-algorithm.md
       - Algorithms:
           - learning.md
@@ -49,6 +50,7 @@ nav:
   - Parts:
       - steps.md
       - own-loop.md
+      - capture.md
       - envs.md
       - transforms.md
       - collectors.md
