@@ -177,7 +177,7 @@ def test_a_used_memmap_folder_is_refused_or_never_read(tmp_path):
 
 
 def test_a_memmap_may_be_larger_than_memory(monkeypatch, tmp_path):
-    monkeypatch.setattr("canter.data.storages.memory.memory_limit", lambda: 1000)
+    monkeypatch.setattr("canter.core.memory.memory_limit", lambda: 1000)
     with pytest.raises(MemoryError, match="more than the 1 kB of memory"):
         make_buffer("tensor", size=1000).extend(steps(range(4)))
     buffer = make_buffer("memmap", size=1000)

@@ -9,7 +9,7 @@ import torch
 from gymnasium import spaces
 
 import canter
-from canter.envs.adapters.spaces import assemble, pick, walk_space
+from canter.core.spaces import assemble, pick, walk_space
 from canter.training import Envs
 
 SHAPES = [(), (1,), (3,), (2, 2), (1, 2, 1)]

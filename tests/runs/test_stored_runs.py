@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -120,3 +122,17 @@ def test_the_run_resumes_to_its_end(run):
     rows = metrics(run)
     assert rows[: len(before)] == before
     assert [row["frames"] for row in rows] == list(range(32, expected["frames"] + 1, 32))
+
+
+def test_loading_and_acting_need_neither_tensordict_nor_numba():
+    program = """
+import sys, canter
+for run in sys.argv[1:]:
+    agent = canter.load(run)
+    for deterministic in True, False:
+        agent.act(agent.policy.interface.observation_space.sample(), deterministic=deterministic)
+print(*sorted({"tensordict", "numba", "llvmlite"} & sys.modules.keys()))
+"""
+    names = "ppo ppo-multi-discrete a2c reinforce dqn ddpg td3 sac redq cql iql".split()
+    runs = [Path(__file__).with_name("fixtures") / "format-1" / name for name in names]
+    assert subprocess.check_output([sys.executable, "-c", program, *runs], text=True).strip() == ""

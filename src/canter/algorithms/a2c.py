@@ -3,20 +3,8 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from canter.objectives import A2CLoss
-from canter.training import (
-    Actor,
-    Advantages,
-    Algorithm,
-    Critic,
-    Envs,
-    Learner,
-    Loss,
-    OnPolicySettings,
-    minibatches,
-    policy_head,
-    setting,
-)
+from canter import objectives, training
+from canter.training import Actor, Algorithm, Envs, OnPolicySettings, setting
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,21 +32,21 @@ class A2C(Algorithm):
     def __init__(self, settings: A2CSettings, experience: Envs) -> None:
         super().__init__(settings, experience)
         self.actor = self.make_actor(settings, experience.interface)
-        self.critic = Critic(settings, self.actor, orthogonal=True)
-        self.loss = Loss(self.make_loss(), settings.device)
-        self.learner = Learner(self, self.loss)
-        self.advantages = Advantages(self.critic, settings.gamma, settings.gae_lambda)
+        self.critic = training.Critic(settings, self.actor, orthogonal=True)
+        self.loss = training.Loss(self.make_loss(), settings.device)
+        self.learner = training.Learner(self, self.loss)
+        self.advantages = training.Advantages(self.critic, settings.gamma, settings.gae_lambda)
         experience.follow(self.actor, settings.rollout_steps)
 
     @classmethod
     def make_actor(cls, settings: Any, interface: Any) -> Actor:
-        return Actor(settings, interface, policy_head(settings, interface), orthogonal=True)
+        return Actor(settings, interface, training.policy_head(settings, interface), orthogonal=True)
 
     def make_loss(self) -> Any:
         weights = {"entropy_coeff": self.settings.entropy_coeff, "critic_coeff": self.settings.critic_coeff}
-        return A2CLoss(self.actor.module(), self.critic.module(), loss_critic_type="l2", **weights)
+        return objectives.A2CLoss(self.actor.module(), self.critic.module(), loss_critic_type="l2", **weights)
 
     def advance(self) -> dict[str, float]:
-        (batch,) = minibatches(self.experience, self.advantages(self.experience.collect()))
+        (batch,) = training.minibatches(self.experience, self.advantages(self.experience.collect()))
         self.learner.step(batch)
         return self.learner.figures() | {"explained_variance": self.advantages.explained_variance}

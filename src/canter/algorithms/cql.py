@@ -5,20 +5,8 @@ from typing import Any, Literal
 
 from torch import Tensor
 
-from canter.objectives import CQLLoss, DiscreteCQLLoss, SoftUpdate
-from canter.training import (
-    Actor,
-    Algorithm,
-    Critics,
-    Dataset,
-    Learner,
-    Loss,
-    OfflineSettings,
-    QValueHead,
-    SoftSettings,
-    SquashedHead,
-    setting,
-)
+from canter import objectives, training
+from canter.training import Actor, Algorithm, Dataset, OfflineSettings, SoftSettings, setting
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,18 +45,24 @@ class CQL(Algorithm):
     def __init__(self, settings: CQLSettings, experience: Dataset) -> None:
         super().__init__(settings, experience)
         self.actor, discrete = self.make_actor(settings, experience.interface), experience.interface.discrete
-        self.critics: Any = None if discrete else Critics(settings, self.actor, settings.num_critics)
-        self.loss = Loss(self.make_loss(), settings.device)
+        self.critics: Any = None if discrete else training.Critics(settings, self.actor, settings.num_critics)
+        self.loss = training.Loss(self.make_loss(), settings.device)
         base, groups = self.loss.base, {}
         if not discrete:
             groups["actor"] = self.actor.head_parameters(), settings.actor_lr
             groups["alpha"] = [base.log_alpha], settings.alpha_lr
             groups["alpha_prime"] = [base.log_alpha_prime] if base.with_lagrange else [], None
-        self.learner = Learner(self, self._terms, groups=groups, targets=SoftUpdate(base, tau=settings.tau))
+        self.learner = training.Learner(
+            self, self._terms, groups=groups, targets=objectives.SoftUpdate(base, tau=settings.tau)
+        )
 
     @classmethod
     def make_actor(cls, settings: Any, interface: Any) -> Actor:
-        return Actor(settings, interface, QValueHead(epsilon=0.01) if interface.discrete else SquashedHead())
+        return Actor(
+            settings,
+            interface,
+            training.QValueHead(epsilon=0.01) if interface.discrete else training.SquashedHead(),
+        )
 
     def make_loss(self) -> Any:
         settings = self.settings
@@ -78,8 +72,10 @@ class CQL(Algorithm):
                 "double_dqn": True,
                 "action_space": "categorical",
             }
-            return DiscreteCQLLoss(self.actor.module(), **options).make_value_estimator(gamma=settings.gamma)
-        return CQLLoss(
+            return objectives.DiscreteCQLLoss(self.actor.module(), **options).make_value_estimator(
+                gamma=settings.gamma
+            )
+        return objectives.CQLLoss(
             self.actor.module(trains_torso=False),
             self.critics.module(),
             temperature=settings.temperature,

@@ -5,19 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
-from canter.objectives import DDPGLoss, SoftUpdate
-from canter.training import (
-    Actor,
-    Algorithm,
-    Critics,
-    Envs,
-    Learner,
-    Loss,
-    OffPolicySettings,
-    Replay,
-    TanhHead,
-    setting,
-)
+from canter import objectives, training
+from canter.training import Actor, Algorithm, Envs, OffPolicySettings, setting
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,20 +30,20 @@ class DDPG(Algorithm):
     def __init__(self, settings: DDPGSettings, experience: Envs) -> None:
         super().__init__(settings, experience)
         self.actor = self.make_actor(settings, experience.interface)
-        self.critics = Critics(settings, self.actor, 1)
-        self.loss = Loss(self.make_loss(), settings.device)
+        self.critics = training.Critics(settings, self.actor, 1)
+        self.loss = training.Loss(self.make_loss(), settings.device)
         groups = {"actor": (self.actor.head_parameters(), settings.actor_lr)}
-        targets = SoftUpdate(self.loss.base, tau=settings.tau)
-        self.learner = Learner(self, self._terms, groups=groups, targets=targets)
-        self.replay = Replay(experience, self.actor)
+        targets = objectives.SoftUpdate(self.loss.base, tau=settings.tau)
+        self.learner = training.Learner(self, self._terms, groups=groups, targets=targets)
+        self.replay = training.Replay(experience, self.actor)
 
     @classmethod
     def make_actor(cls, settings: Any, interface: Any) -> Actor:
-        return Actor(settings, interface, TanhHead(settings.exploration_noise, settings.noise_theta))
+        return Actor(settings, interface, training.TanhHead(settings.exploration_noise, settings.noise_theta))
 
     def make_loss(self) -> Any:
         networks = self.actor.module(trains_torso=False), self.critics.only()
-        loss = DDPGLoss(*networks, loss_function=self.settings.loss_function, delay_actor=True)
+        loss = objectives.DDPGLoss(*networks, loss_function=self.settings.loss_function, delay_actor=True)
         return loss.make_value_estimator(gamma=self.settings.gamma)
 
     def advance(self) -> dict[str, float]:

@@ -3,18 +3,8 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from canter.objectives import DQNLoss, SoftUpdate
-from canter.training import (
-    Actor,
-    Algorithm,
-    Envs,
-    Learner,
-    Loss,
-    OffPolicySettings,
-    QValueHead,
-    Replay,
-    setting,
-)
+from canter import objectives, training
+from canter.training import Actor, Algorithm, Envs, OffPolicySettings, setting
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,20 +50,22 @@ class DQN(Algorithm):
     def __init__(self, settings: DQNSettings, experience: Envs) -> None:
         super().__init__(settings, experience)
         self.actor = self.make_actor(settings, experience.interface)
-        self.loss = Loss(self.make_loss(), settings.device)
-        self.learner = Learner(self, self.loss, targets=SoftUpdate(self.loss.base, tau=settings.tau))
-        self.replay = Replay(experience, self.actor)
+        self.loss = training.Loss(self.make_loss(), settings.device)
+        self.learner = training.Learner(
+            self, self.loss, targets=objectives.SoftUpdate(self.loss.base, tau=settings.tau)
+        )
+        self.replay = training.Replay(experience, self.actor)
 
     @classmethod
     def make_actor(cls, settings: Any, interface: Any) -> Actor:
-        return Actor(settings, interface, QValueHead(settings.final_epsilon, settings.dueling))
+        return Actor(settings, interface, training.QValueHead(settings.final_epsilon, settings.dueling))
 
     def make_loss(self) -> Any:
         settings = self.settings
         options = {"loss_function": settings.loss_function, "double_dqn": settings.double}
-        return DQNLoss(self.actor.module(), action_space="categorical", **options).make_value_estimator(
-            gamma=settings.gamma
-        )
+        return objectives.DQNLoss(
+            self.actor.module(), action_space="categorical", **options
+        ).make_value_estimator(gamma=settings.gamma)
 
     def advance(self) -> dict[str, float]:
         self.replay.collect(epsilon=self._epsilon())

@@ -3,20 +3,8 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from canter.objectives import IQLLoss, SoftUpdate
-from canter.training import (
-    Actor,
-    Algorithm,
-    CategoricalHead,
-    Critic,
-    Critics,
-    Dataset,
-    GaussianHead,
-    Learner,
-    Loss,
-    OfflineSettings,
-    setting,
-)
+from canter import objectives, training
+from canter.training import Actor, Algorithm, Dataset, OfflineSettings, setting
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,20 +30,22 @@ class IQL(Algorithm):
     def __init__(self, settings: IQLSettings, experience: Dataset) -> None:
         super().__init__(settings, experience)
         self.actor = self.make_actor(settings, experience.interface)
-        self.critics = Critics(settings, self.actor, settings.num_critics)
-        self.value = Critic(settings, self.actor)
-        self.loss = Loss(self.make_loss(), settings.device)
+        self.critics = training.Critics(settings, self.actor, settings.num_critics)
+        self.value = training.Critic(settings, self.actor)
+        self.loss = training.Loss(self.make_loss(), settings.device)
         groups = {"actor": (self.actor.head_parameters(), settings.actor_lr)}
-        targets = SoftUpdate(self.loss.base, tau=settings.tau)
-        self.learner = Learner(self, self.loss, groups=groups, targets=targets)
+        targets = objectives.SoftUpdate(self.loss.base, tau=settings.tau)
+        self.learner = training.Learner(self, self.loss, groups=groups, targets=targets)
 
     @classmethod
     def make_actor(cls, settings: Any, interface: Any) -> Actor:
         # Not squashed: through tanh, an action at its bound would have no density to clone.
-        return Actor(settings, interface, CategoricalHead() if interface.discrete else GaussianHead())
+        return Actor(
+            settings, interface, training.CategoricalHead() if interface.discrete else training.GaussianHead()
+        )
 
     def make_loss(self) -> Any:
-        return IQLLoss(
+        return objectives.IQLLoss(
             self.actor.module(trains_torso=False),
             self.critics.module(of_choice=self.experience.interface.discrete),
             self.value.module(),

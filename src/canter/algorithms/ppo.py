@@ -4,22 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal, Self
 
-from canter.objectives import ClipPPOLoss
-from canter.training import (
-    Actor,
-    Advantages,
-    Algorithm,
-    ClipSettings,
-    Critic,
-    Envs,
-    Learner,
-    Loss,
-    OnPolicySettings,
-    UsageError,
-    minibatches,
-    policy_head,
-    setting,
-)
+from canter import objectives, training
+from canter.training import Actor, Algorithm, ClipSettings, Envs, OnPolicySettings, UsageError, setting
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,18 +45,18 @@ class PPO(Algorithm):
     def __init__(self, settings: PPOSettings, experience: Envs) -> None:
         super().__init__(settings, experience)
         self.actor = self.make_actor(settings, experience.interface)
-        self.critic = Critic(settings, self.actor, orthogonal=True)
-        self.loss = Loss(self.make_loss(), settings.device)
-        self.learner = Learner(self, self.loss)
-        self.advantages = Advantages(self.critic, settings.gamma, settings.gae_lambda)
+        self.critic = training.Critic(settings, self.actor, orthogonal=True)
+        self.loss = training.Loss(self.make_loss(), settings.device)
+        self.learner = training.Learner(self, self.loss)
+        self.advantages = training.Advantages(self.critic, settings.gamma, settings.gae_lambda)
         experience.follow(self.actor, settings.rollout_steps)
 
     @classmethod
     def make_actor(cls, settings: Any, interface: Any) -> Actor:
-        return Actor(settings, interface, policy_head(settings, interface), orthogonal=True)
+        return Actor(settings, interface, training.policy_head(settings, interface), orthogonal=True)
 
     def make_loss(self) -> Any:
-        return ClipPPOLoss(
+        return objectives.ClipPPOLoss(
             self.actor.module(),
             self.critic.module(),
             clip_epsilon=self.settings.clip_epsilon,
@@ -85,7 +71,7 @@ class PPO(Algorithm):
         batch = self.advantages(envs.collect())
         if settings.clip_schedule == "linear":
             self.loss.base.clip_epsilon = settings.clip_epsilon * self.schedule("linear")
-        for rows in minibatches(
+        for rows in training.minibatches(
             envs, batch, settings.minibatch_size, settings.epochs, settings.sequence_length
         ):
             self.learner.step(rows)

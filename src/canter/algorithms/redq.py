@@ -4,21 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from canter.objectives import REDQLoss, SoftUpdate
-from canter.training import (
-    Actor,
-    Algorithm,
-    Critics,
-    Envs,
-    Learner,
-    Loss,
-    OffPolicySettings,
-    Replay,
-    SoftSettings,
-    SquashedHead,
-    UsageError,
-    setting,
-)
+from canter import objectives, training
+from canter.training import Actor, Algorithm, Envs, OffPolicySettings, SoftSettings, UsageError, setting
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,23 +38,25 @@ class REDQ(Algorithm):
     def __init__(self, settings: REDQSettings, experience: Envs) -> None:
         super().__init__(settings, experience)
         self.actor = self.make_actor(settings, experience.interface)
-        self.critics = Critics(settings, self.actor, settings.num_critics)
-        self.loss = Loss(self.make_loss(), settings.device)
+        self.critics = training.Critics(settings, self.actor, settings.num_critics)
+        self.loss = training.Loss(self.make_loss(), settings.device)
         groups = {
             "actor": (self.actor.head_parameters(), settings.actor_lr),
             "alpha": ([self.loss.base.log_alpha], settings.alpha_lr),
         }
-        targets = SoftUpdate(self.loss.base, tau=settings.tau)
-        self.learner = Learner(self, self.loss, groups=groups, targets=targets)
-        self.replay = Replay(experience, self.actor)
+        targets = objectives.SoftUpdate(self.loss.base, tau=settings.tau)
+        self.learner = training.Learner(self, self.loss, groups=groups, targets=targets)
+        self.replay = training.Replay(experience, self.actor)
 
     @classmethod
     def make_actor(cls, settings: Any, interface: Any) -> Actor:
-        return Actor(settings, interface, SquashedHead())
+        return Actor(settings, interface, training.SquashedHead())
 
     def make_loss(self) -> Any:
         settings, networks = self.settings, (self.actor.module(trains_torso=False), self.critics.module())
-        loss = REDQLoss(*networks, sub_sample_len=settings.target_critics, **settings.loss_options())
+        loss = objectives.REDQLoss(
+            *networks, sub_sample_len=settings.target_critics, **settings.loss_options()
+        )
         return loss.make_value_estimator(gamma=settings.gamma)
 
     def advance(self) -> dict[str, float]:

@@ -3,19 +3,8 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from canter.objectives import ReinforceLoss
-from canter.training import (
-    Actor,
-    Advantages,
-    Algorithm,
-    Critic,
-    Envs,
-    Learner,
-    Loss,
-    OnPolicySettings,
-    minibatches,
-    policy_head,
-)
+from canter import objectives, training
+from canter.training import Actor, Algorithm, Envs, OnPolicySettings
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,20 +26,20 @@ class Reinforce(Algorithm):
     def __init__(self, settings: ReinforceSettings, experience: Envs) -> None:
         super().__init__(settings, experience)
         self.actor = self.make_actor(settings, experience.interface)
-        self.critic = Critic(settings, self.actor, orthogonal=True)
-        self.loss = Loss(self.make_loss(), settings.device)
-        self.learner = Learner(self, self.loss)
-        self.advantages = Advantages(self.critic, settings.gamma, lmbda=1.0)
+        self.critic = training.Critic(settings, self.actor, orthogonal=True)
+        self.loss = training.Loss(self.make_loss(), settings.device)
+        self.learner = training.Learner(self, self.loss)
+        self.advantages = training.Advantages(self.critic, settings.gamma, lmbda=1.0)
         experience.follow(self.actor, settings.rollout_steps)
 
     @classmethod
     def make_actor(cls, settings: Any, interface: Any) -> Actor:
-        return Actor(settings, interface, policy_head(settings, interface), orthogonal=True)
+        return Actor(settings, interface, training.policy_head(settings, interface), orthogonal=True)
 
     def make_loss(self) -> Any:
-        return ReinforceLoss(self.actor.module(), self.critic.module(), loss_critic_type="l2")
+        return objectives.ReinforceLoss(self.actor.module(), self.critic.module(), loss_critic_type="l2")
 
     def advance(self) -> dict[str, float]:
-        (batch,) = minibatches(self.experience, self.advantages(self.experience.collect()))
+        (batch,) = training.minibatches(self.experience, self.advantages(self.experience.collect()))
         self.learner.step(batch)
         return self.learner.figures() | {"explained_variance": self.advantages.explained_variance}

@@ -3,21 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
-from canter.objectives import DiscreteSACLoss, SACLoss, SoftUpdate
-from canter.training import (
-    Actor,
-    Algorithm,
-    CategoricalHead,
-    Critics,
-    Envs,
-    Learner,
-    Loss,
-    OffPolicySettings,
-    Replay,
-    SoftSettings,
-    SquashedHead,
-    setting,
-)
+from canter import objectives, training
+from canter.training import Actor, Algorithm, Envs, OffPolicySettings, SoftSettings, setting
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,27 +24,29 @@ class SAC(Algorithm):
     def __init__(self, settings: SACSettings, experience: Envs) -> None:
         super().__init__(settings, experience)
         self.actor = self.make_actor(settings, experience.interface)
-        self.critics = Critics(settings, self.actor, settings.num_critics)
-        self.loss = Loss(self.make_loss(), settings.device)
+        self.critics = training.Critics(settings, self.actor, settings.num_critics)
+        self.loss = training.Loss(self.make_loss(), settings.device)
         groups = {
             "actor": (self.actor.head_parameters(), settings.actor_lr),
             "alpha": ([self.loss.base.log_alpha], settings.alpha_lr),
         }
-        targets = SoftUpdate(self.loss.base, tau=settings.tau)
-        self.learner = Learner(self, self.loss, groups=groups, targets=targets)
-        self.replay = Replay(experience, self.actor, squared_errors=False)
+        targets = objectives.SoftUpdate(self.loss.base, tau=settings.tau)
+        self.learner = training.Learner(self, self.loss, groups=groups, targets=targets)
+        self.replay = training.Replay(experience, self.actor, squared_errors=False)
 
     @classmethod
     def make_actor(cls, settings: Any, interface: Any) -> Actor:
-        return Actor(settings, interface, CategoricalHead() if interface.discrete else SquashedHead())
+        return Actor(
+            settings, interface, training.CategoricalHead() if interface.discrete else training.SquashedHead()
+        )
 
     def make_loss(self) -> Any:
         settings, options = self.settings, self.settings.loss_options()
         networks = self.actor.module(trains_torso=False), self.critics.module()
         if not self.experience.interface.discrete:
-            return SACLoss(*networks, **options).make_value_estimator(gamma=settings.gamma)
+            return objectives.SACLoss(*networks, **options).make_value_estimator(gamma=settings.gamma)
         options |= {"action_space": "categorical", "target_entropy_weight": settings.target_entropy_weight}
-        return DiscreteSACLoss(*networks, **options).make_value_estimator(gamma=settings.gamma)
+        return objectives.DiscreteSACLoss(*networks, **options).make_value_estimator(gamma=settings.gamma)
 
     def advance(self) -> dict[str, float]:
         self.replay.collect()

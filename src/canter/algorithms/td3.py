@@ -3,19 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
-from canter.objectives import SoftUpdate, TD3Loss
-from canter.training import (
-    Actor,
-    Algorithm,
-    Critics,
-    Envs,
-    Learner,
-    Loss,
-    OffPolicySettings,
-    Replay,
-    TanhHead,
-    setting,
-)
+from canter import objectives, training
+from canter.training import Actor, Algorithm, Envs, OffPolicySettings, setting
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,19 +33,19 @@ class TD3(Algorithm):
     def __init__(self, settings: TD3Settings, experience: Envs) -> None:
         super().__init__(settings, experience)
         self.actor = self.make_actor(settings, experience.interface)
-        self.critics = Critics(settings, self.actor, settings.num_critics)
-        self.loss = Loss(self.make_loss(), settings.device)
+        self.critics = training.Critics(settings, self.actor, settings.num_critics)
+        self.loss = training.Loss(self.make_loss(), settings.device)
         groups = {"actor": (self.actor.head_parameters(), settings.actor_lr)}
-        targets = SoftUpdate(self.loss.base, tau=settings.tau)
-        self.learner = Learner(self, self.loss, groups=groups, targets=targets)
-        self.replay = Replay(experience, self.actor)
+        targets = objectives.SoftUpdate(self.loss.base, tau=settings.tau)
+        self.learner = training.Learner(self, self.loss, groups=groups, targets=targets)
+        self.replay = training.Replay(experience, self.actor)
 
     @classmethod
     def make_actor(cls, settings: Any, interface: Any) -> Actor:
-        return Actor(settings, interface, TanhHead(settings.exploration_noise, settings.noise_theta))
+        return Actor(settings, interface, training.TanhHead(settings.exploration_noise, settings.noise_theta))
 
     def make_loss(self) -> Any:
-        return TD3Loss(
+        return objectives.TD3Loss(
             self.actor.module(trains_torso=False),
             self.critics.module(),
             bounds=(-1.0, 1.0),

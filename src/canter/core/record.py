@@ -4,13 +4,17 @@ Inside loops a step is a plain dict from key to array, and every array starts wi
 rows, one for each env. Arrays are NumPy's on a CPU and torch's on any other device.
 """
 
+from __future__ import annotations
+
 import math
 from collections.abc import Sequence
-from typing import Any, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 import numpy as np
 import torch
-from tensordict import TensorDict, TensorDictBase
+
+if TYPE_CHECKING:
+    from tensordict import TensorDict, TensorDictBase
 
 Key: TypeAlias = str | tuple[str, ...]
 Array: TypeAlias = Any  # np.ndarray or torch.Tensor, which share the operators that we use
@@ -125,6 +129,8 @@ def wrap(
     names: Sequence[str | None] | None = None,
 ) -> TensorDict:
     """A TensorDict on the memory of `record`, whose arrays start with `batch_size`."""
+    from tensordict import TensorDict
+
     return TensorDict(nest(record), batch_size=batch_size, device=device, names=names)
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from canter.capturing import is_traced
 from canter.core.errors import UsageError
+from canter.core.policy import RandomPolicy as RandomPolicy
 from canter.core.record import Key, as_key, key_parts
 from canter.core.specs import Categorical, OneHot
 from canter.core.specs.base import Device

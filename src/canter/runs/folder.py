@@ -20,7 +20,6 @@ from canter.runs.catalogue import algorithm_class
 from canter.runs.config import RunConfig
 from canter.runs.migration import CHECKPOINT_FORMAT, migrated
 from canter.runs.policy_files import MODEL_FOLDERS, PolicyFiles
-from canter.training import Prompts
 
 _RUN_FILES = ("config.toml", "metrics.jsonl", "policy.safetensors", "best.safetensors", "checkpoint")
 _CHECKPOINT_KIND = "checkpoint"
@@ -89,6 +88,8 @@ class RunFolder(PolicyFiles):
             )
 
     def create(self, config: RunConfig) -> None:
+        from canter.training import Prompts
+
         try:
             self.path.mkdir(parents=True, exist_ok=True)
         except OSError as error:

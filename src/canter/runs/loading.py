@@ -13,29 +13,28 @@ from canter.core.seeding import checked_seed
 from canter.core.threads import limited_threads, usable_cores
 from canter.runs.agents.base import Agent
 from canter.runs.agents.env import EnvAgent
-from canter.runs.agents.game import GameAgent
-from canter.runs.agents.team import TeamAgent
-from canter.runs.agents.text import PromptAgent
 from canter.runs.catalogue import algorithm_class
 from canter.runs.folder import RunFolder
 from canter.runs.isolation import plain_torch
 from canter.sources.base import PYTHON_OBJECT, Env
-from canter.sources.envs.recording import new_dataset_folder
-from canter.sources.envs.video import checked_video
 from canter.sources.machine import require_memory
 from canter.sources.user_code import import_callable
-from canter.training import Dataset, Envs, Prompts, SelfPlay, Team
-
-_AGENTS = {Envs: EnvAgent, Dataset: EnvAgent, Team: TeamAgent, SelfPlay: GameAgent, Prompts: PromptAgent}
+from canter.training import Dataset, Envs
 
 
 def agent_class(kind: Any) -> Any:
     """The kind of agent that an algorithm trains, which also knows what its ENV means."""
-    if kind.Experience not in _AGENTS:
-        raise UsageError(
-            f"{kind.__name__}.Experience must be one of {', '.join(each.__name__ for each in _AGENTS)}."
-        )
-    return _AGENTS[kind.Experience]
+    if kind.Experience in (Envs, Dataset):
+        return EnvAgent
+    from canter.runs.agents.game import GameAgent
+    from canter.runs.agents.team import TeamAgent
+    from canter.runs.agents.text import PromptAgent
+    from canter.training import Prompts, SelfPlay, Team
+
+    agents = {Team: TeamAgent, SelfPlay: GameAgent, Prompts: PromptAgent}
+    if kind.Experience not in agents:
+        raise UsageError(f"{kind.__name__}.Experience must be one of Envs, Dataset, Team, SelfPlay, Prompts.")
+    return agents[kind.Experience]
 
 
 @plain_torch()
@@ -94,6 +93,9 @@ def evaluate(
         record: the id of a new Minari dataset to write these episodes to.
         video: an `.mp4` or `.gif` file to film the first of them into.
     """
+    from canter.sources.envs.recording import new_dataset_folder
+    from canter.sources.envs.video import checked_video
+
     if episodes < 1:
         raise UsageError(f"--episodes must be at least 1: got {episodes}.")
     seed, video_file = checked_seed(seed), None if video is None else checked_video(video)

@@ -7,8 +7,8 @@ import torch
 
 from canter.core.atomic import describe_bytes
 from canter.core.errors import UsageError
+from canter.core.memory import memory_limit
 from canter.core.threads import thread_count, usable_cores
-from canter.data.storages.memory import memory_limit
 from canter.sources.base import Needs
 
 _BYTES_PER_WEIGHT = 64  # Several networks, each with gradients, two moments and perhaps a target.

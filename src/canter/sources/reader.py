@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from canter.core.errors import UsageError
-from canter.envs.adapters.masks import option_counts
-from canter.envs.adapters.spaces import walk_space
+from canter.core.masks import option_counts
+from canter.core.spaces import walk_space
 from canter.training.spaces.interface import VERSION, Interface, same_space, stored_largest
 
 READER = "_reader"  # Where a source's opener finds it among the settings.

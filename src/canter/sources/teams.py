@@ -12,9 +12,9 @@ from canter.core.errors import UsageError
 from canter.core.process_streams import private_streams
 from canter.core.record import Record
 from canter.core.seeding import derive_seed
+from canter.core.spaces import SpaceCodec
 from canter.envs import EnvBase, ParallelEnv, PettingZooWrapper, SerialEnv, StepCounter
 from canter.envs.adapters.petting_zoo import as_parallel
-from canter.envs.adapters.spaces import SpaceCodec
 from canter.sources.base import PYTHON_CALLABLE, Env, Needs, Source, summary
 from canter.sources.envs import habits
 from canter.sources.envs.evaluation import acting, cut_off, ended_episodes, fixed_shares

@@ -19,7 +19,6 @@ import gymnasium
 from torch import nn
 
 from canter.core.errors import UsageError
-from canter.envs import EnvBase
 
 _log = logging.getLogger(__name__)
 # By role, what a library's function is called if it is meant for that. PettingZoo's have no annotations.
@@ -121,6 +120,8 @@ def vet_gymnasium_ids(env: Any, env_args: Mapping[str, Any]) -> None:
 
 
 def _is_for(role: str, found: Any, path: str) -> bool:
+    from canter.envs import EnvBase
+
     made = found
     if inspect.isfunction(found):
         if re.fullmatch(_USUAL_NAMES[role], path):

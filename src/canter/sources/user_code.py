@@ -12,7 +12,6 @@ from typing import Any
 import gymnasium
 
 from canter.core.errors import UsageError, suggest
-from canter.envs import EnvBase
 from canter.sources.trust import is_doubted, vet_callable, vet_module
 
 
@@ -92,6 +91,8 @@ def describe_error(error: Exception) -> str:
 
 def came_from_users_env(error: Exception) -> bool:
     """Whether the last thing that canter called before `error` was a method of an env that is not its own."""
+    from canter.envs import EnvBase
+
     called = None
     for frame, _ in traceback.walk_tb(error.__traceback__):
         is_ours = frame.f_globals.get("__name__", "").startswith("canter.")

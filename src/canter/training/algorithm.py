@@ -10,7 +10,6 @@ from torch import Tensor, nn
 
 from canter.core import snapshot
 from canter.core.errors import UsageError
-from canter.objectives.base import LossModule
 from canter.training.experience.envs import Envs
 from canter.training.networks.modes import act_and_learn_alike
 from canter.training.settings.base import EnvSettings
@@ -84,6 +83,8 @@ class Algorithm(ABC):
 
     def _weights(self) -> dict[str, Tensor]:
         """Each tensor once, under the first name that reaches it. A target is named after its source."""
+        from canter.objectives.base import LossModule
+
         tensors: dict[str, Any] = {}
         sources: dict[int, int] = {}
         for name, part, _ in self._held():

@@ -10,8 +10,8 @@ from gymnasium import spaces
 from gymnasium.utils.env_checker import data_equivalence
 
 from canter.core.errors import EnvOutputError, UsageError
+from canter.core.spaces import SpaceCodec
 from canter.envs import GymEnv, GymWrapper, SerialEnv, check_env_specs
-from canter.envs.adapters.spaces import SpaceCodec
 from tests.envs.adapters.helpers import assert_equals_torchrl, assert_resumes_exactly
 from tests.toy_envs import GymCounter, assert_same, copy_observation, values
 

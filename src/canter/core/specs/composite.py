@@ -1,14 +1,18 @@
 """The spec of a TensorDict."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
-from tensordict import TensorDict, TensorDictBase
 
 from canter.core.record import Key, as_key, key_parts
 from canter.core.specs.base import Device, Shape, TensorSpec, as_shape, generator_from_torch, joined_shape
+
+if TYPE_CHECKING:
+    from tensordict import TensorDict, TensorDictBase
 
 
 class Composite:
@@ -86,14 +90,14 @@ class Composite:
     def __len__(self) -> int:
         return len(self._specs)
 
-    def set(self, key: Any, spec: Any) -> "Composite":
+    def set(self, key: Any, spec: Any) -> Composite:
         self[key] = spec
         return self
 
     def get(self, key: Any, default: Any = None) -> Any:
         return self[key] if key in self else default  # noqa: SIM401
 
-    def update(self, other: "Composite | Mapping[Any, Any]") -> "Composite":
+    def update(self, other: Composite | Mapping[Any, Any]) -> Composite:
         """Add the specs of `other`, merging groups that both have."""
         for key, spec in other.items():
             if isinstance(spec, Composite) and isinstance(self.get(key), Composite):
@@ -145,16 +149,16 @@ class Composite:
             projected.set(key, spec.project(value[key]))
         return projected
 
-    def expand(self, *shape: Any) -> "Composite":
+    def expand(self, *shape: Any) -> Composite:
         """This spec broadcast to `shape`, which is the whole new batch size."""
         size = torch.zeros(()).expand(self.shape).expand(joined_shape(shape)).shape
         names = [None] * (len(size) - self.ndim) + self.names
         return self._mapped(lambda spec: spec.expand((*size, *spec.shape[self.ndim :])), size, names)
 
-    def clone(self) -> "Composite":
+    def clone(self) -> Composite:
         return self._mapped(lambda spec: spec.clone(), self.shape, self.names)
 
-    def to(self, device: Device) -> "Composite":
+    def to(self, device: Device) -> Composite:
         if isinstance(device, torch.dtype):
             raise TypeError("A Composite has no single dtype: call to(dtype) on the entries that need it.")
         return (
@@ -163,7 +167,9 @@ class Composite:
             else Composite(self.clone()._specs, shape=self.shape, device=device, names=self.names)
         )
 
-    def _indexed(self, index: Any) -> "Composite":
+    def _indexed(self, index: Any) -> Composite:
+        from tensordict import TensorDict
+
         layout = TensorDict(batch_size=self.shape, names=self.names if any(self.names) else None)[index]
         parts = index if isinstance(index, tuple) else (index,)
         # An ellipsis stands for the Composite's dimensions, not for those of its entries.
@@ -174,11 +180,13 @@ class Composite:
             layout.names,
         )
 
-    def _mapped(self, change: Callable[[Any], Any], shape: Shape, names: Sequence[str | None]) -> "Composite":
+    def _mapped(self, change: Callable[[Any], Any], shape: Shape, names: Sequence[str | None]) -> Composite:
         specs = {name: change(spec) for name, spec in self._specs.items()}
         return Composite(specs, shape=shape, device=self.device, names=names)
 
     def _filled(self, fill: Callable[[Any], Any], shape: Shape | None) -> TensorDict:
+        from tensordict import TensorDict
+
         leading = as_shape(shape)
         return TensorDict(
             {name: fill(spec) for name, spec in self._specs.items()},

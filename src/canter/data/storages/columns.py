@@ -9,12 +9,12 @@ import torch
 
 from canter.core.arrays import TORCH_DTYPES, to_host
 from canter.core.errors import UsageError, suggest
+from canter.core.memory import CACHE_LINE, heap_block, too_large
 from canter.core.record import Array, Key, Record, as_key, next_key
 from canter.data.arrays import Column, positive_count, to_device
 from canter.data.batch import Batch, Structure
 from canter.data.storages.base import Storage
 from canter.data.storages.frames import FramePool
-from canter.data.storages.memory import CACHE_LINE, heap_block, too_large
 
 _FRAME_IDS = np.dtype(np.int32)
 # An episode has one frame more than it has steps. Shorter ones make the pool grow.

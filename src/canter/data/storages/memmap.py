@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 
 from canter.core.errors import UsageError
+from canter.core.memory import disk_block
 from canter.core.record import Key
 from canter.data.storages.columns import LazyTensorStorage
-from canter.data.storages.memory import disk_block
 
 
 class LazyMemmapStorage(LazyTensorStorage):

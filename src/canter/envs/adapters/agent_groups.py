@@ -10,11 +10,11 @@ import torch
 from gymnasium import spaces
 
 from canter.core.errors import EnvOutputError, UsageError
+from canter.core.masks import MASK, MaskReader
 from canter.core.record import FLAGS, Key, Record, key_parts
+from canter.core.spaces import SpaceCodec
 from canter.core.specs import Categorical, Composite, Unbounded
 from canter.envs.adapters.gym_list import column
-from canter.envs.adapters.masks import MASK, MaskReader
-from canter.envs.adapters.spaces import SpaceCodec
 
 _TAKEN_NAMES = (*FLAGS, "next", "state", "collector")
 

@@ -12,11 +12,11 @@ from gymnasium.vector import SyncVectorEnv, VectorEnv
 from canter.core import arrays
 from canter.core.errors import MissingExtraError, UsageError, import_extra, suggest
 from canter.core.record import FLAGS, Record
+from canter.core.spaces import SpaceCodec, is_rgb
 from canter.core.specs import Unbounded
 from canter.core.specs.base import Device
 from canter.envs.adapters.gym_list import GymList
 from canter.envs.adapters.gym_vector import GymVector
-from canter.envs.adapters.spaces import SpaceCodec, is_rgb
 from canter.envs.adapters.stacks import layers, simulator_of
 from canter.envs.adapters.vector_kinds import USE_SYNC
 from canter.envs.base import EnvBase, refuse_shared_simulators

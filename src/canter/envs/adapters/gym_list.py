@@ -11,8 +11,8 @@ from canter.core import arrays, snapshot
 from canter.core.errors import EnvOutputError, UsageError
 from canter.core.record import Record
 from canter.core.seeding import checked_seed, derive_seed
+from canter.core.spaces import SpaceCodec
 from canter.envs.adapters import episode_start, lasting_state
-from canter.envs.adapters.spaces import SpaceCodec
 from canter.envs.adapters.stacks import foreign_layers
 
 # An episode is saved as its start and its actions. Longer ones are not kept.

@@ -10,8 +10,8 @@ from canter.core import arrays
 from canter.core.errors import EnvOutputError, UsageError
 from canter.core.record import FLAGS, Record
 from canter.core.seeding import derive_seed
+from canter.core.spaces import SpaceCodec
 from canter.envs.adapters.gym_list import column, row_seeds
-from canter.envs.adapters.spaces import SpaceCodec
 from canter.envs.adapters.vector_kinds import USE_SYNC, kind_of
 
 

@@ -10,13 +10,13 @@ from gymnasium import spaces
 
 from canter.core import arrays, snapshot
 from canter.core.errors import EnvOutputError, UsageError, import_extra
+from canter.core.masks import MASK
 from canter.core.record import FLAGS, Record, as_key
+from canter.core.spaces import SpaceCodec
 from canter.core.specs import Composite
 from canter.core.specs.base import Device
 from canter.envs.adapters import lasting_state
 from canter.envs.adapters.agent_groups import AgentGroup, flag_spec, grouped, nested_keys
-from canter.envs.adapters.masks import MASK
-from canter.envs.adapters.spaces import SpaceCodec
 from canter.envs.base import EnvBase
 
 _LONGEST_REPLAY = 30_000  # An episode is saved as its start and its actions. Longer ones are not kept.

@@ -11,8 +11,8 @@ from canter.core import arrays, routine, snapshot
 from canter.core.addresses import address, callable_at
 from canter.core.errors import UsageError
 from canter.core.record import Record
+from canter.core.spaces import SpaceCodec
 from canter.core.specs import Binary, Composite
-from canter.envs.adapters.spaces import SpaceCodec
 from canter.envs.base import EnvBase
 from canter.envs.kernel import machine, rows, trial
 from canter.envs.kernel.stand_ins import checked

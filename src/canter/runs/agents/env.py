@@ -13,16 +13,12 @@ from gymnasium import spaces
 from canter.core.arrays import to_host
 from canter.core.errors import EnvOutputError, UsageError
 from canter.core.record import Record, to_array, to_tensor
-from canter.envs.adapters.spaces import assemble, pick
+from canter.core.spaces import assemble, pick
 from canter.runs.agents.base import Agent
 from canter.runs.config import RunConfig
 from canter.runs.folder import RunFolder
 from canter.sources.base import summary
 from canter.sources.envs.atari_frames import AtariFrames
-from canter.sources.envs.datasets import open_source
-from canter.sources.envs.evaluation import episode_returns
-from canter.sources.envs.recording import recording
-from canter.sources.envs.video import film, without_display
 from canter.training.networks.policy import Policy
 from canter.training.spaces.interface import Interface
 from canter.training.spaces.sequences import longest_sequence, sequences_in
@@ -31,7 +27,12 @@ from canter.training.spaces.sequences import longest_sequence, sequences_in
 class EnvAgent(Agent):
     policy: Policy
     _remedy = " Call agent.act(observation)."
-    _opener = staticmethod(open_source)
+
+    @staticmethod
+    def _opener(*given: Any) -> Any:
+        from canter.sources.envs.datasets import open_source
+
+        return open_source(*given)
 
     @staticmethod
     def _make_policy(kind: Any, settings: Any, interface: dict[str, Any]) -> Policy:
@@ -151,6 +152,10 @@ class EnvAgent(Agent):
     def _evaluate(
         self, open_source: Callable[[], Any], episodes: int, seed: int, record: str | None, video: Any
     ) -> dict[str, Any]:
+        from canter.sources.envs.evaluation import episode_returns
+        from canter.sources.envs.recording import recording
+        from canter.sources.envs.video import film, without_display
+
         with without_display() if video else contextlib.nullcontext():
             source = open_source().real_env()
             if video:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from canter.core.errors import UsageError
-from canter.envs.adapters.masks import MASK
+from canter.core.masks import MASK
 from canter.runs.agents.base import Agent
 from canter.runs.agents.env import EnvAgent, untrained_policy
 from canter.runs.config import RunConfig

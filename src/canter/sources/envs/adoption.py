@@ -12,10 +12,10 @@ from gymnasium.vector import SyncVectorEnv, VectorEnv
 
 from canter.core import arrays
 from canter.core.errors import UsageError
+from canter.core.masks import MASK
+from canter.core.spaces import SpaceCodec
 from canter.core.specs import Bounded, Categorical, Composite, MultiCategorical, OneHot
 from canter.envs import EnvBase, GymWrapper
-from canter.envs.adapters.masks import MASK
-from canter.envs.adapters.spaces import SpaceCodec
 from canter.sources.envs.habits import refuse_old_gym
 from canter.sources.envs.masking import (
     WithMask,

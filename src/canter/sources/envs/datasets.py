@@ -13,10 +13,10 @@ from gymnasium import spaces
 
 from canter.core.atomic import describe_bytes
 from canter.core.errors import EnvOutputError, UsageError, import_extra, suggest
+from canter.core.masks import MASK, option_counts
+from canter.core.memory import memory_limit
 from canter.core.options import options_of
-from canter.data.storages.memory import memory_limit
 from canter.envs import EnvBase
-from canter.envs.adapters.masks import MASK, option_counts
 from canter.sources.base import Env
 from canter.sources.envs.masking import has_mask_inside, is_plain_mask, require_fitting_mask
 from canter.sources.envs.source import EnvSource, env_source

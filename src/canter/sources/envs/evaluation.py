@@ -13,8 +13,8 @@ from canter.core.errors import UsageError
 from canter.core.process_streams import private_streams
 from canter.core.record import FlatPolicy, Record, to_array, to_tensor
 from canter.core.seeding import derive_seed
+from canter.core.spaces import walk_space
 from canter.envs import EnvBase, StepCounter, TransformedEnv
-from canter.envs.adapters.spaces import walk_space
 from canter.sources.instances import as_many_as_possible, same_directory
 from canter.training.networks.policy import Policy
 from canter.training.spaces.interface import Interface

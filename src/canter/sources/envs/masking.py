@@ -13,8 +13,8 @@ from gymnasium import spaces
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv, VectorWrapper
 from gymnasium.vector.utils import batch_space
 
-from canter.envs.adapters.masks import MASK, MaskReader
-from canter.envs.adapters.spaces import is_rgb, walk_space
+from canter.core.masks import MASK, MaskReader
+from canter.core.spaces import is_rgb, walk_space
 from canter.envs.adapters.stacks import layers
 
 Place = Literal[

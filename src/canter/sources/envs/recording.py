@@ -14,9 +14,9 @@ import numpy as np
 from canter.core import arrays
 from canter.core.arguments import spelled_argument
 from canter.core.errors import UsageError
+from canter.core.masks import MASK
 from canter.core.record import Record
 from canter.envs import EnvBase
-from canter.envs.adapters.masks import MASK
 from canter.envs.transforms.base import EpisodeTransform
 from canter.sources.base import PYTHON_CALLABLE
 from canter.sources.envs.datasets import ORIGIN_FORMAT, dataset_folder, import_minari

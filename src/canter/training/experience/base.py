@@ -1,17 +1,21 @@
 """What every kind of experience gives the training loop."""
 
+from __future__ import annotations
+
 import json
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
-from canter.core.moments import RunningMoments
 from canter.core.ranks import ALONE
 from canter.core.record import Record
 from canter.core.seeding import derive_seed
 from canter.training.networks.policy import OBSERVATION_CLIP, OBSERVATION_EPS, Policy
 from canter.training.spaces.interface import Interface
 from canter.training.spaces.roster import Roster
+
+if TYPE_CHECKING:
+    from canter.core.moments import RunningMoments
 
 
 class Experience:

@@ -8,9 +8,7 @@ import torch
 import xxhash
 
 from canter.core.errors import UsageError
-from canter.core.moments import RunningMoments
 from canter.core.record import Record, next_key
-from canter.training.buffer import StepBuffer
 from canter.training.experience.base import Experience
 
 
@@ -34,6 +32,9 @@ class Dataset(Experience):
     _unit = "update"
 
     def __init__(self, episodes: Iterable[Episode], interface: Any, settings: Any) -> None:
+        from canter.core.moments import RunningMoments
+        from canter.training.buffer import StepBuffer
+
         super().__init__(interface, settings)
         features, actions, *columns = zip(*episodes, strict=True)
         reward, terminated, truncated = map(np.concatenate, columns)

@@ -1,19 +1,20 @@
 """The envs that an algorithm trains in, with their normalisers and their counts."""
 
-from typing import Any
+from __future__ import annotations
 
-from canter.collectors.flat import FlatCollector
+from typing import TYPE_CHECKING, Any
+
 from canter.core.arrays import copy_record
 from canter.core.errors import UsageError
 from canter.core.record import FlatPolicy, Record
 from canter.core.seeding import derive_seed
-from canter.envs import Compose, EnvBase, InitTracker, TransformedEnv, VecNorm
 from canter.training.experience.base import Experience
-from canter.training.experience.episodes import EpisodeLog, RewardScaler
-from canter.training.experience.tight_loop import TightLoop
 from canter.training.networks.acting import Acting
-from canter.training.networks.policy import OBSERVATION_CLIP, OBSERVATION_EPS
-from canter.training.spaces.prepared import Prepare
+
+if TYPE_CHECKING:
+    from canter.envs import EnvBase
+    from canter.training.experience.episodes import EpisodeLog, RewardScaler
+    from canter.training.experience.tight_loop import TightLoop
 
 _REWARD, _DONE = ("next", "reward"), ("next", "done")
 
@@ -26,6 +27,8 @@ class Stepping(Experience):
     _closed = False
 
     def _open(self, env: EnvBase) -> None:
+        from canter.collectors.flat import FlatCollector
+
         env.set_seed(derive_seed(self._settings.seed, "env"))
         self._collector = FlatCollector(env, env._expects_autograd())
 
@@ -57,16 +60,21 @@ class Envs(Stepping):
     _loop: TightLoop | None = None
 
     def __init__(self, env: EnvBase, interface: Any, settings: Any) -> None:
+        from canter.training.spaces.prepared import Normalize, prepared
+
         super().__init__(interface, settings)
         self._keep_sums(env._batch_rows)
         env = prepared(env, interface)
         if settings.normalize_observations and interface.features.vector_size:
-            env.append_transform(normalizer := _Normalize())
+            env.append_transform(normalizer := Normalize())
             self._moments["observation"] = normalizer._moments["observation"]
         self._open(env)
 
     def follow(self, actor: Any, steps: int) -> None:
         """Let `actor` act in the envs, for that many `steps` of each in a batch. Call it once, in `__init__`."""
+        from canter.envs import InitTracker
+        from canter.training.experience.tight_loop import TightLoop
+
         self._steps = steps
         self._acting = Acting(actor, self.rng)
         if actor.memory:
@@ -98,6 +106,8 @@ class Envs(Stepping):
         return self._counted(batch)
 
     def _keep_sums(self, rows: int) -> None:
+        from canter.training.experience.episodes import EpisodeLog, RewardScaler
+
         self._episodes = EpisodeLog(rows)
         self._scaler = RewardScaler(rows, self._settings.gamma) if self._settings.normalize_rewards else None
         self._sums = [self._episodes, self._scaler] if self._scaler else [self._episodes]
@@ -121,18 +131,3 @@ class Envs(Stepping):
 
     def _drain_figures(self) -> dict[str, float]:
         return self._episodes.drain()
-
-
-def prepared(env: EnvBase, interface: Any) -> TransformedEnv:
-    return TransformedEnv(env, Compose(Prepare(interface)), auto_unwrap=False)
-
-
-class _Normalize(VecNorm):
-    """Normalises `observation`, and keeps it as it was in `raw_observation`."""
-
-    def __init__(self) -> None:
-        super().__init__(["observation"], decay=1.0, eps=OBSERVATION_EPS, clip=OBSERVATION_CLIP)
-
-    def _normalize(self, record: Record, new_rows: Any) -> Record:
-        record["raw_observation"] = record["observation"]
-        return super()._normalize(record, new_rows)

@@ -16,8 +16,9 @@ from canter.core.record import FlatPolicy, Record, flatten
 from canter.core.seeding import derive_seed
 from canter.envs import EnvBase
 from canter.training.experience.base import Experience
-from canter.training.experience.envs import Envs, prepared
+from canter.training.experience.envs import Envs
 from canter.training.networks.policy import Policy
+from canter.training.spaces.prepared import prepared
 
 
 class RankEnvs(Envs):

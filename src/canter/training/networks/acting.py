@@ -10,7 +10,6 @@ from torch import nn
 
 from canter.core.arrays import to_host
 from canter.core.record import Record, next_key, to_tensor, with_own_carried
-from canter.training.rows import ROWS_AT_ONCE, Rows
 
 _UNCHANGED = contextlib.nullcontext()
 
@@ -29,6 +28,8 @@ class Outputs:
 
     def __call__(self, batch: Record, following: np.ndarray | None = None) -> np.ndarray:
         """`[rows, outputs]` for every step of a batch, or for what followed the steps that `following` marks."""
+        from canter.training.rows import ROWS_AT_ONCE, Rows
+
         rows = Rows(batch, {key: key if following is None else next_key(key) for key in self._keys})
         chosen = np.arange(rows.count) if following is None else np.flatnonzero(following)
         call, size = self._call, min(rows.count, ROWS_AT_ONCE)

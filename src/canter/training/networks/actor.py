@@ -3,13 +3,11 @@
 from typing import Any
 
 import numpy as np
-from tensordict.nn import TensorDictModule, TensorDictSequential
 from torch import Tensor, nn
 
+from canter import modules
 from canter.core.errors import UsageError
 from canter.core.record import Record
-from canter.modules import GRUModule, set_recurrent_mode
-from canter.modules.unroll import cell
 from canter.training.networks.acting import Outputs
 from canter.training.networks.heads import CategoricalHead, Head, QValueHead, _Function
 from canter.training.networks.layers import Torso, make_mlp
@@ -53,7 +51,9 @@ class Actor(nn.Module):
         self._key = "encoded" if self.torso else "observation"  # Where a loss finds the head's input.
         self.memory = None
         if getattr(settings, "recurrent", False):
-            self.memory = GRUModule(self.width, settings.memory_size, in_key=self._key, out_key="remembered")
+            self.memory = modules.GRUModule(
+                self.width, settings.memory_size, in_key=self._key, out_key="remembered"
+            )
             self.width, self._key = settings.memory_size, "remembered"
             self._input_keys.append("recurrent_state")
         head._actions = interface.actions.size
@@ -63,13 +63,18 @@ class Actor(nn.Module):
 
     def features(self, step: Any) -> Tensor:
         """What the head reads, `[..., width]`, for the batch of a loss or for its "next"."""
+        from tensordict.nn import TensorDictSequential
+
         if not self.memory:
             return self._encode(step)[0]
-        with set_recurrent_mode("next" in step.keys()):  # noqa: SIM118  What followed starts from its stored state.
+        # What followed starts from its stored state.
+        with modules.set_recurrent_mode("next" in step.keys()):  # noqa: SIM118
             return TensorDictSequential(*self._trunk())(step.copy())[self._key]
 
     def module(self, *, trains_torso: bool = True) -> Any:
         """The actor as a TensorDict module on the same weights, which the losses of `canter.objectives` take."""
+        from tensordict.nn import TensorDictModule, TensorDictSequential
+
         trunk, head = self._trunk(), self.head._module(self._key, self._interface.mask_key is not None)
         if trunk and not trains_torso:
             trunk.append(TensorDictModule(_Function(Tensor.detach), [self._key], [self._key]))
@@ -94,11 +99,15 @@ class Actor(nn.Module):
         )
         if not self.memory:
             return encoded, {}
+        from canter.modules.unroll import cell
+
         (encoded,) = cell(encoded, [step["recurrent_state"][:, 0]], self.memory.gru.all_weights[0])
         return encoded, {("next", "recurrent_state"): encoded[:, None]}
 
     def _trunk(self) -> list[Any]:
         """The TensorDict modules before the head. They are made once, so that a loss sees what networks share."""
+        from tensordict.nn import TensorDictModule
+
         if "_stages" not in vars(self):
             torso = [TensorDictModule(self.torso, self.torso.in_keys, ["encoded"])] if self.torso else []
             self._stages = [*torso, self.memory] if self.memory else torso

@@ -1,15 +1,19 @@
 """The last layers of an actor, and what their output means."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
 
 import torch
-from tensordict.nn import TensorDictModule
 from torch import Tensor, nn
 
 from canter.core.record import Record
-from canter.modules import IndependentNormal, MaskedCategorical, ProbabilisticActor, QValueActor, TanhNormal
+from canter.modules import IndependentNormal, MaskedCategorical, TanhNormal
 from canter.modules.categorical import IndexCategorical, legal_or_all
 from canter.modules.mlp import LayerStack
+
+if TYPE_CHECKING:
+    from canter.modules import ProbabilisticActor
 
 _LOG_STD_RANGE = (-20.0, 2.0)
 _LEAST_DRAW = 1e-12
@@ -65,6 +69,10 @@ class CategoricalHead(Head):
         return _with_log_prob(choice, gumbel_choice(choice.logits, step["random"]))
 
     def _module(self, key: str, masked: bool) -> Any:
+        from tensordict.nn import TensorDictModule
+
+        from canter.modules import ProbabilisticActor
+
         return ProbabilisticActor(
             TensorDictModule(nn.Sequential(*self), [key], ["logits"]),
             {"logits": "logits", "mask": "action_mask"} if masked else ["logits"],
@@ -136,6 +144,8 @@ class TanhHead(Head):
         return {"action": (output.tanh() + noise).clip(-1, 1), ("next", "noise"): noise}
 
     def _module(self, key: str, masked: bool) -> Any:
+        from tensordict.nn import TensorDictModule
+
         return TensorDictModule(nn.Sequential(*self, nn.Tanh()), [key], ["action"])
 
 
@@ -165,6 +175,8 @@ class QValueHead(Head):
         return {"action": _best_legal(scores, None if mask is None else legal_or_all(mask, scores.shape))}
 
     def _module(self, key: str, masked: bool) -> Any:
+        from canter.modules import QValueActor
+
         layers = self._then(_dueling_values) if self._dueling else nn.Sequential(*self)
         mask_key = "action_mask" if masked else None
         return QValueActor(layers, in_keys=[key], action_space="categorical", action_mask_key=mask_key)
@@ -204,6 +216,10 @@ def _loc_and_scale(output: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _normal_actor(layers: nn.Module, key: str, distribution: Any) -> ProbabilisticActor:
+    from tensordict.nn import TensorDictModule
+
+    from canter.modules import ProbabilisticActor
+
     parameters = TensorDictModule(layers, [key], ["loc", "scale"])
     return ProbabilisticActor(
         parameters, ["loc", "scale"], distribution_class=distribution, return_log_prob=True

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from canter.core.errors import UsageError
-from canter.envs.adapters.spaces import Path, assemble, walk_space
+from canter.core.spaces import Path, assemble, walk_space
 from canter.training.spaces.interface import Interface
 
 

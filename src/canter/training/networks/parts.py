@@ -5,12 +5,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from tensordict.nn import TensorDictModule
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
 from canter.core.record import Record
-from canter.modules import IndependentNormal, ProbabilisticActor
+from canter.modules import IndependentNormal
 from canter.modules.categorical import IndexCategorical
 from canter.training.networks.heads import CategoricalHead, GaussianHead, Head, _WithDeviation, gumbel_choice
 
@@ -114,6 +113,10 @@ class PartsHead(GaussianHead):
         return {"action": action, "action_log_prob": parts.log_prob(action)}
 
     def _module(self, key: str, masked: bool) -> Any:
+        from tensordict.nn import TensorDictModule
+
+        from canter.modules import ProbabilisticActor
+
         keys = ["output", "scale"] if self._numbers else ["output"]
         layers = nn.Sequential(*self, *[_WithDeviation(vars(self)["_log_std"])] if self._numbers else ())
         return ProbabilisticActor(

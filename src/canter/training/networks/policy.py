@@ -1,19 +1,23 @@
 """A trained policy, whole: from the env's observations to the env's actions."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
-from canter.core.moments import RunningMoments
 from canter.core.record import FlatPolicy, Record
+from canter.core.spaces import walk_space
 from canter.core.specs.base import generator_from_torch
-from canter.envs.adapters.spaces import walk_space
 from canter.training.networks.acting import Acting
 from canter.training.networks.actor import Actor
 from canter.training.spaces.interface import Interface, starts_in
 from canter.training.spaces.roster import Roster
+
+if TYPE_CHECKING:
+    from canter.core.moments import RunningMoments
 
 OBSERVATION_EPS = 1e-8
 OBSERVATION_CLIP = 10.0
@@ -50,7 +54,7 @@ class Policy(nn.Module):
             self.output_keys.append(("next", "recurrent_state"))
 
     @classmethod
-    def trained(cls, interface: Interface, actor: Actor, moments: RunningMoments | None) -> "Policy":
+    def trained(cls, interface: Interface, actor: Actor, moments: RunningMoments | None) -> Policy:
         """With the present statistics of the observations, if those are normalised."""
         policy = cls(interface, actor, moments is not None)
         if moments:

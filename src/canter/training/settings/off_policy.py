@@ -7,9 +7,8 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal, Self
 
 from canter.core.errors import UsageError
+from canter.core.memory import memory_limit
 from canter.core.options import flag, setting
-from canter.data.storages.memory import memory_limit
-from canter.training.buffer import bytes_per_row
 from canter.training.settings.base import EnvSettings
 
 ROUNDING = 1e-6  # So that 100 frames at 0.29 make 29 updates.
@@ -67,6 +66,8 @@ class OffPolicySettings(_ReplaySettings):
 
     @classmethod
     def defaults_for(cls, interface: Any) -> dict[str, Any]:
+        from canter.training.buffer import bytes_per_row
+
         defaults = super().defaults_for(interface)
         if (fitting := int(memory_limit() * _SHARE_OF_MEMORY) // bytes_per_row(interface)) < cls.buffer_size:
             defaults["buffer_size"] = fitting
@@ -97,6 +98,8 @@ class OffPolicySettings(_ReplaySettings):
         return min(self.buffer_size, math.ceil(self.frames / batch) * batch)
 
     def _memory_needed(self, interface: Any) -> tuple[int, str]:
+        from canter.training.buffer import bytes_per_row
+
         in_flight = self.batch_size + self.num_envs * self._steps_per_batch()
         used = super()._memory_needed(interface)[0] // self.batch_size * in_flight
         kept = self._rows_kept() * bytes_per_row(interface)

@@ -9,9 +9,9 @@ from gymnasium import spaces
 
 from canter.core import arrays
 from canter.core.errors import UsageError
+from canter.core.masks import option_counts
 from canter.core.record import Array, Key, Record
-from canter.envs.adapters.masks import option_counts
-from canter.envs.adapters.spaces import SpaceCodec, walk_space
+from canter.core.spaces import SpaceCodec, walk_space
 
 _MOST_OPTIONS = 2**14
 # Bounds that only stand for "no limit": the largest number of a dtype, 1e20, or MuJoCo's ±1e10.

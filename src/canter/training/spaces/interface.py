@@ -11,9 +11,9 @@ import torch
 from gymnasium import spaces
 
 from canter.core.errors import UsageError
+from canter.core.masks import MaskReader
 from canter.core.record import Key, as_key, key_parts
-from canter.envs.adapters.masks import MaskReader
-from canter.envs.adapters.spaces import SpaceCodec, walk_space
+from canter.core.spaces import SpaceCodec, walk_space
 from canter.training.spaces.actions import Actions
 from canter.training.spaces.features import Features
 from canter.training.spaces.sequences import PRESENT, Padding, sequences_in

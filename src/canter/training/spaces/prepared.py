@@ -9,8 +9,9 @@ from canter.core.errors import DivergedError, EnvOutputError
 from canter.core.jit import kernel
 from canter.core.record import Key, Record
 from canter.core.specs import Binary, Bounded, Categorical, Composite, Unbounded
-from canter.envs import EnvBase
+from canter.envs import Compose, EnvBase, TransformedEnv, VecNorm
 from canter.envs.transforms.base import EpisodeTransform
+from canter.training.networks.policy import OBSERVATION_CLIP, OBSERVATION_EPS
 from canter.training.spaces.interface import Interface
 
 _INDEX = np.dtype(np.int64)
@@ -138,6 +139,21 @@ class Prepare(EpisodeTransform):
         self._inner_step = snapshot.thaw_record(
             state["step"], self.parent._array_device if self.parent else None
         )
+
+
+def prepared(env: EnvBase, interface: Any) -> TransformedEnv:
+    return TransformedEnv(env, Compose(Prepare(interface)), auto_unwrap=False)
+
+
+class Normalize(VecNorm):
+    """Normalises `observation`, and keeps it as it was in `raw_observation`."""
+
+    def __init__(self) -> None:
+        super().__init__(["observation"], decay=1.0, eps=OBSERVATION_EPS, clip=OBSERVATION_CLIP)
+
+    def _normalize(self, record: Record, new_rows: Any) -> Record:
+        record["raw_observation"] = record["observation"]
+        return super()._normalize(record, new_rows)
 
 
 @kernel

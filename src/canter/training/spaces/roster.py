@@ -1,18 +1,22 @@
 """What a team of agents observes and takes."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from gymnasium import spaces
 
 from canter.core.errors import EnvOutputError
+from canter.core.masks import MASK
 from canter.core.record import Key, Record, key_parts
-from canter.envs.adapters.agent_groups import AgentGroup
-from canter.envs.adapters.masks import MASK
 from canter.training.spaces.features import Features
 from canter.training.spaces.interface import Interface
+
+if TYPE_CHECKING:
+    from canter.envs.adapters.agent_groups import AgentGroup
 
 AGENT = "agent"  # Agents that share a network also observe which of them they are.
 
@@ -26,7 +30,7 @@ class Group:
     interface: Interface
 
     @classmethod
-    def of(cls, group: AgentGroup, use_mask: bool) -> "Group":
+    def of(cls, group: AgentGroup, use_mask: bool) -> Group:
         count = len(group.agents)
         observed = [("observation", group.observation_space)] + [(AGENT, spaces.Discrete(count))] * (
             count > 1
@@ -68,7 +72,7 @@ class Roster:
         return {"groups": [[group.name, group.agents, group.interface.to_json()] for group in self.groups]}
 
     @classmethod
-    def from_json(cls, values: dict[str, Any]) -> "Roster":
+    def from_json(cls, values: dict[str, Any]) -> Roster:
         return cls(
             [Group(name, agents, Interface.from_json(each)) for name, agents, each in values["groups"]]
         )

@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium import spaces
 
 from canter.core.errors import EnvOutputError, UsageError
-from canter.envs.adapters.spaces import Path, assemble, pick, walk_space
+from canter.core.spaces import Path, assemble, pick, walk_space
 
 ENTITIES, PRESENT = "entities", "present"
 

@@ -8,7 +8,7 @@ from gymnasium import spaces
 
 from canter.core.arrays import to_host
 from canter.core.errors import EnvOutputError
-from canter.envs.adapters.spaces import members_of, walk_space
+from canter.core.spaces import members_of, walk_space
 
 MASK = "action_mask"
 
