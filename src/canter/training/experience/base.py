@@ -10,7 +10,8 @@ import numpy as np
 from canter.core.ranks import ALONE
 from canter.core.record import Record
 from canter.core.seeding import derive_seed
-from canter.training.networks.policy import OBSERVATION_CLIP, OBSERVATION_EPS, Policy
+from canter.training.networks.policy import Policy
+from canter.training.spaces.features import OBSERVATION_CLIP, OBSERVATION_EPS
 from canter.training.spaces.interface import Interface
 from canter.training.spaces.roster import Roster
 

@@ -23,7 +23,8 @@ def simulator(prepare: Prepare, action: np.ndarray, seen: Record) -> "InPython |
 
 class InPython:
     def __init__(self, prepare: Prepare, action: np.ndarray, seen: Record) -> None:
-        self._env: Any = prepare.parent
+        env: Any = prepare.parent
+        self._env = env
         self._prepare, self._action, self._seen, self.ended = (
             prepare,
             action,

@@ -14,7 +14,7 @@ from canter.core.record import FLAGS, FlatPolicy, Record, next_key
 from canter.core.routine import Instruction, Routine, copy
 from canter.training.experience.simulators import fill, replayed, simulator
 from canter.training.networks.acting import Acting
-from canter.training.networks.policy import OBSERVATION_CLIP, OBSERVATION_EPS
+from canter.training.spaces.features import OBSERVATION_CLIP, OBSERVATION_EPS
 
 
 class TightLoop:

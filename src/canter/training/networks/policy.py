@@ -13,14 +13,13 @@ from canter.core.spaces import walk_space
 from canter.core.specs.base import generator_from_torch
 from canter.training.networks.acting import Acting
 from canter.training.networks.actor import Actor
+from canter.training.spaces.features import OBSERVATION_CLIP, OBSERVATION_EPS
 from canter.training.spaces.interface import Interface, starts_in
 from canter.training.spaces.roster import Roster
 
 if TYPE_CHECKING:
     from canter.core.moments import RunningMoments
 
-OBSERVATION_EPS = 1e-8
-OBSERVATION_CLIP = 10.0
 _DRAWS: dict[str, Any] = {"random": torch.rand, "standard_normal": torch.randn}
 
 

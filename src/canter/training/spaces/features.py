@@ -12,6 +12,7 @@ from canter.core.record import Array, Key, Record, key_parts
 from canter.core.specs import Binary, Categorical, MultiCategorical, TensorSpec
 from canter.training.spaces.images import Image
 
+OBSERVATION_EPS, OBSERVATION_CLIP = 1e-8, 10.0  # Of the vector's standardisation.
 _MOST_ONE_HOTS = 2**22
 _WIDEST_ENTITY_RANGE = 1e6  # Bounds further apart say nothing of the usual values.
 

@@ -11,7 +11,7 @@ from canter.core.record import Key, Record
 from canter.core.specs import Binary, Bounded, Categorical, Composite, Unbounded
 from canter.envs import Compose, EnvBase, TransformedEnv, VecNorm
 from canter.envs.transforms.base import EpisodeTransform
-from canter.training.networks.policy import OBSERVATION_CLIP, OBSERVATION_EPS
+from canter.training.spaces.features import OBSERVATION_CLIP, OBSERVATION_EPS
 from canter.training.spaces.interface import Interface
 
 _INDEX = np.dtype(np.int64)
