@@ -8,6 +8,7 @@ import pickle
 import random
 
 import gymnasium
+import numba
 import numpy as np
 import pytest
 import torch
@@ -21,6 +22,9 @@ from canter.envs.twins import CartPole
 from tests.toy_envs import assert_same
 
 MOVES = ((0, 1), (1, 0), (0, -1), (-1, 0))
+
+
+doubled = numba.vectorize(lambda x: 2 * x)
 
 
 def distance(a, b):
@@ -238,6 +242,17 @@ class Misspelt(Plain):
             self.count = self.cont  # here
 
 
+class WritesOut(Plain):
+    def act(self):
+        np.add(self.kept, 1, self.cells)  # here
+
+
+class Vectorizes(Plain):
+    def act(self):
+        if self.count:
+            self.count = doubled(self.count)  # here
+
+
 class Rounds(Plain):
     def act(self):
         if self.count:
@@ -258,6 +273,8 @@ class Untyped(Plain):
         (Unchecked, "cannot be checked"),
         (HandsOn, "hands on `self`"),
         (Misspelt, "does not exist"),
+        (WritesOut, "to write into"),
+        (Vectorizes, "plain function"),
         (Rounds, "holds int64, and is given float64"),
         (Untyped, "histogram2d"),
     ],
@@ -274,10 +291,69 @@ class Shares(Plain):
         self.cells += 1
 
 
-@pytest.mark.slow
-def test_code_that_means_something_else_when_compiled_is_refused():
-    with pytest.raises(UsageError, match=r"attribute kept .* plain Python"):
+class Overflows(Plain):
+    def act(self):
+        self.cells[0] = (self.count + 2**62) * 4
+
+
+def test_two_names_for_an_array_that_changes_are_refused():
+    with pytest.raises(UsageError, match=r"cells and \.kept are one array"):
         Shares().batched(1)
+
+
+@pytest.mark.slow
+def test_code_that_gives_other_numbers_when_compiled_is_refused():
+    with pytest.raises(UsageError, match=r"attribute cells .* plain Python"):
+        Overflows().batched(1)
+
+
+class Idioms(KernelEnv):
+    """Python that numba takes differently, long after any trial. From `fault` 1 on it is a mistake."""
+
+    observation_space, action_space = spaces.Box(-1e3, 1e3, (11,)), spaces.Box(-1, 1, (4,))
+
+    def __init__(self, fault=0):
+        self.fault, self.count, self.walls, self.bytes = (
+            fault,
+            0,
+            np.zeros((2, 2), bool),
+            np.zeros(1, np.uint8),
+        )
+        self.a, self.b = np.arange(4, dtype=np.float32), np.ones(4, np.float32)
+
+    def reset(self):
+        return self.a, self.b, self.walls[0], 0
+
+    def step(self, action):
+        self.count += 1
+        fault, old, reward = self.fault * (self.count == 130), self.a, 0.0
+        if self.count > 120:
+            self.a = self.a + np.float32(1)
+            reward = (self.a - old).sum() + self.a @ action + np.linalg.norm(self.bytes + 2)
+            self.a = old if self.count % 3 else self.a
+            self.a, self.b = self.b, self.a
+            self.b[1:] -= self.b[:-1] / 4
+            self.walls[0, self.np_random.integers(2)] ^= True
+        if fault == 1:
+            self.a += self.b[:2]
+        if fault != 2:
+            bonus = 2 ** (125 - self.count) if self.count > 120 else 0
+        if fault == 3:
+            self.bytes = self.bytes.astype(np.int64) - 1
+        return (self.a, self.b, self.walls[0], bonus), reward, False
+
+
+@pytest.mark.slow
+def test_idioms_mean_what_they_do_in_python():
+    batch = Idioms().batched(1)
+    env, steps = in_python(batch, 0), batch.rollout(140)[0]
+    for step in steps:
+        observation, reward, *_ = env.step(step["action"].numpy())
+        np.testing.assert_allclose(step["next", "observation"], observation, rtol=1e-5)
+        assert step["next", "reward"].item() == pytest.approx(reward, abs=1e-4)
+    for fault, kind in (1, ValueError), (2, UnboundLocalError), (3, UsageError):
+        with pytest.raises(kind, match="broadcast|bonus|bytes has become"):
+            Idioms(fault).batched(1).rollout(140)
 
 
 STRIDE = 1

@@ -42,7 +42,7 @@ class Captured:
 
     def __init__(self, function: Callable[..., Any], strict: bool = False) -> None:
         functools.update_wrapper(self, function, updated=())
-        self._strict, self._lock, self._is_running = strict, threading.RLock(), False
+        self._strict, self._lock = strict, threading.RLock()
         self._plans: dict[Any, list[Plan]] = {}  # By the form of the arguments.
         self._refusals: dict[Any, list[_Refusal]] = {}
         self._programs: dict[Any, Any] = {}

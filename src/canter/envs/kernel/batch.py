@@ -15,7 +15,6 @@ from canter.core.spaces import SpaceCodec
 from canter.core.specs import Binary, Composite
 from canter.envs.base import EnvBase
 from canter.envs.kernel import machine, rows, trial
-from canter.envs.kernel.stand_ins import checked
 from canter.envs.kernel.translation import Translation
 
 _MASK = "action_mask"
@@ -57,12 +56,7 @@ class KernelBatch(EnvBase):
         env, (observed, acted) = self._env, self._env._forms
         tried, seen = trial.tried(env)
         translation = Translation(tried)
-        kernels = {
-            name.upper(): translation.compiled(getattr(type(env), name), True) for name in ("reset", "step")
-        }
-        kernels["MASKS"] = (
-            translation.compiled(type(env).action_masks, True) if self._options else checked(machine.no_masks)
-        )
+        kernels = translation.kernels(has_masks=self._options > 0)
         for path, value in translation.constants.items():
             if not callable(value) and any(
                 np.any(operator.attrgetter(path)(each) != value) for each in set(envs)
@@ -73,12 +67,13 @@ class KernelBatch(EnvBase):
         self._layout = rows.Layout(
             type(env).__name__, {name: seen.get(name) or [value] for name, value in translation.state.items()}
         )
-        self._rows = np.zeros(
-            len(envs) + 1, self._layout.dtype
-        )  # The last is a row as it was before its step.
+        if translation.rebound or self._layout.flags:
+            translation = Translation(tried, translation.rebound, self._layout.flags)
+            kernels = translation.kernels(has_masks=self._options > 0)
+        self._rows = np.zeros(len(envs) + 1, self._layout.dtype)  # The last: a row before its step.
         observation, action = self._outputs[self._codecs[0].keys[0]], self._action["action"]
         constants = {
-            "ROW": self._layout.dtype,
+            "ROW": self._layout.machine_dtype,
             "OBSERVED": observed[1:],
             "ACTED": acted[1:],
             "OBSERVATION_DTYPE": observation.dtype,

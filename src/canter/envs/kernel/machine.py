@@ -8,22 +8,23 @@ import hashlib
 import linecache
 import re
 import types
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import numba
 import numpy as np
 from numba.core import cgutils
+from numba.core.compiler_lock import global_compiler_lock
 from numba.core.errors import NumbaError
-from numba.extending import intrinsic, overload
+from numba.extending import intrinsic
 
 from canter.core import addresses
 from canter.core.addresses import pointer
 from canter.core.cache import cache_folder
 from canter.core.errors import UsageError
 from canter.envs.kernel.forms import LARGEST
-from canter.envs.kernel.stand_ins import RANKS, checked
+from canter.envs.kernel.stand_ins import RANKS, by_types, checked
 
 # The words of the table that `_advance` is given, by their places. All but the first two are addresses.
 # After them come NumPy's three functions for a stream, and the row that failed last.
@@ -32,6 +33,8 @@ TABLE = "count limit rows resetting action observation mask reward terminated tr
 _PLACE = re.compile(r'File "(.*)", line (\d+)| at (\S.*) \((\d+)\)')
 
 # Each env has its own of these, in the globals of its copy of the functions below.
+OPEN: Any = None
+CLOSE: Any = None
 RESET: Any = None
 STEP: Any = None
 MASKS: Any = None
@@ -58,11 +61,25 @@ def compiled(constants: Mapping[str, Any], fingerprint: Any, files: Collection[s
         namespace[function.__name__] = checked(types.FunctionType(function.__code__, namespace))
     entry = types.FunctionType(_advance.__code__.replace(co_filename=str(file)), namespace)
     try:
-        return numba.cfunc(addresses.SIGNATURE, cache=True)(entry)
-    except (NumbaError, numba.core.errors.UnsupportedBytecodeError) as error:
+        with _checking_numbas_own_indices():
+            try:
+                return numba.cfunc(addresses.SIGNATURE, cache=True)(entry)
+            except NumbaError:
+                raise
+            except Exception:  # A cache that is damaged or cannot be written costs time alone.
+                return numba.cfunc(addresses.SIGNATURE)(entry)
+    except Exception as error:
         raise _at_users_line(error, files) from error
-    except Exception:  # A cache that is damaged or cannot be written costs time alone.
-        return numba.cfunc(addresses.SIGNATURE)(entry)
+
+
+@contextlib.contextmanager
+def _checking_numbas_own_indices() -> Iterator[None]:
+    with global_compiler_lock:
+        before, numba.config.BOUNDSCHECK = numba.config.BOUNDSCHECK, 1
+        try:
+            yield
+        finally:
+            numba.config.BOUNDSCHECK = before
 
 
 def _at_users_line(error: Exception, files: Collection[str]) -> UsageError:
@@ -74,11 +91,17 @@ def _at_users_line(error: Exception, files: Collection[str]) -> UsageError:
     )
     said = [each.strip() for each in text.splitlines() if each.strip() and not each.startswith("Failed in")]
     own, call = re.search(r"canter: (.*)", text), re.search(r">>> (.*)", text)
-    cause = own[1] if own else f"numba knows no {call[1]}." if call else f"{said[0][:300].rstrip('.')}."
+    cause = (
+        own[1]
+        if own
+        else f"numba knows no {call[1]}."
+        if call
+        else f"{(said or [repr(error)])[0][:300].rstrip('.')}."
+    )
     place = f"{file}:{line}, `{linecache.getline(file, line).strip()}`," if line else "The env"
     return UsageError(
-        f"{place} cannot be compiled. {cause} A kernel takes numbers, tuples and NumPy arrays, with the functions "
-        "of `math` and NumPy that numba supports, and each variable keeps one type."
+        f"{place} cannot be compiled. {cause} A kernel takes numbers, tuples and NumPy arrays, with the "
+        "functions of `math` and NumPy that numba supports, and each variable keeps one type."
     )
 
 
@@ -94,11 +117,8 @@ def _advance(address: int, first: int, resets: int, _: int, __: int) -> int:
         addresses.move(table[2] + count * rows.itemsize, start, rows.itemsize)  # For Python to start from.
         generator = _generator(start, table[12], table[13], table[14])
         try:
-            fits = (
-                _reset_row(table, row, rows[row], generator)
-                if resets
-                else _step_row(table, row, rows[row], generator)
-            )
+            own = OPEN(rows[row : row + 1])  # numba cannot put a row itself into a tuple.
+            fits = _reset_row(table, row, own, generator) if resets else _step_row(table, row, own, generator)
         except Exception:
             fits = False
         if not fits:
@@ -108,7 +128,7 @@ def _advance(address: int, first: int, resets: int, _: int, __: int) -> int:
 
 
 def _reset_row(table: np.ndarray, row: int, own: Any, generator: Any) -> bool:
-    own["_elapsed"] = 0
+    own[0][0]["_elapsed"] = 0
     for flag in range(8, 11):
         numba.carray(pointer(table[flag]), table[0], np.bool_)[row] = False
     return _observe(table, row, RESET(own, generator), own, generator)
@@ -123,11 +143,9 @@ def _step_row(table: np.ndarray, row: int, own: Any, generator: Any) -> bool:
         if not low[place] <= action[place] <= high[place]:
             return False
     result = STEP(own, generator, _shaped(action, ACTION_SHAPE))
-    own["_elapsed"] += 1
-    terminated, truncated = (
-        bool(result[2]),
-        (len(result) > 3 and bool(result[-1])) or 0 < table[1] <= own["_elapsed"],
-    )
+    own[0][0]["_elapsed"] += 1
+    terminated = bool(result[2])
+    truncated = (len(result) > 3 and bool(result[-1])) or 0 < table[1] <= own[0][0]["_elapsed"]
     numba.carray(pointer(table[7]), count, np.float32)[row] = result[1]
     numba.carray(pointer(table[8]), count, np.bool_)[row] = terminated
     numba.carray(pointer(table[9]), count, np.bool_)[row] = truncated
@@ -147,23 +165,15 @@ def _observe(table: np.ndarray, row: int, observation: Any, own: Any, generator:
             return False
         observations[row, place] = number - start[place]
     masks = numba.carray(pointer(table[6]), (count, OPTIONS), np.bool_)
-    return _put(masks[row], 0, MASKS(own, generator)) == OPTIONS
+    flags = _put(masks[row], 0, MASKS(own, generator))
+    CLOSE(own)
+    return flags == OPTIONS
 
 
-def no_masks(own: Any, generator: Any) -> tuple[()]:
-    return ()
-
-
-def _put(target: np.ndarray, place: int, value: Any) -> Any:
+@by_types
+def _put(target: Any, place: Any, value: Any) -> Any:
     """Writes the numbers in `value` from `place` on, and returns the place after them."""
 
-
-def _shaped(action: np.ndarray, shape: tuple[int, ...]) -> Any:
-    """One number, if the space has no dimensions."""
-
-
-@overload(_put, strict=False, jit_options={"boundscheck": True})
-def _put_by_type(target: Any, place: Any, value: Any) -> Any:
     def number(target: Any, place: int, value: Any) -> int:
         target[place] = value
         return place + 1
@@ -182,8 +192,9 @@ def _put_by_type(target: Any, place: Any, value: Any) -> Any:
     return number if isinstance(value, tuple(RANKS)) else members
 
 
-@overload(_shaped, strict=False)
-def _shaped_by_type(action: Any, shape: Any) -> Any:
+@by_types
+def _shaped(action: Any, shape: Any) -> Any:
+    """One number, if the space has no dimensions."""
     return (lambda action, shape: action.reshape(shape)) if len(shape) else lambda action, shape: action[0]
 
 

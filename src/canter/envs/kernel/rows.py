@@ -46,6 +46,13 @@ class Layout:
                 widest = {"b": np.bool_, "f": np.float64}.get(dtype.kind, np.int64)
                 columns.append((field, dtype if np.ndim(example) else widest, np.shape(example)))
         self.dtype, self.names = np.dtype(columns, align=True), [column[0] for column in columns]
+        self.flags = [
+            name for name in self.names if self.dtype[name].shape and self.dtype[name].base.kind == "b"
+        ]
+        as_bytes = [
+            (name, np.uint8 if name in self.flags else dtype, *shape) for name, dtype, *shape in columns
+        ]
+        self.machine_dtype = np.dtype(as_bytes, align=True)
         if self.dtype.itemsize > _MOST_BYTES:
             raise UsageError(
                 f"{owner}'s attributes take {self.dtype.itemsize:,} bytes, and a copy may have {_MOST_BYTES:,}. "

@@ -3,11 +3,11 @@
 import ast
 import builtins
 import inspect
+import math
 import pickle
 import random
-import textwrap
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import numba
@@ -16,21 +16,19 @@ import numpy as np
 from canter.core.errors import UsageError
 from canter.envs.kernel import stand_ins
 from canter.envs.kernel.rows import is_state
+from canter.envs.kernel.semantics import definition, names_in, parsed
 
 _UNKNOWN = object()
 _LIBRARIES = ("numpy", "math", "cmath", "builtins", "operator", "_operator", "numba")
-_UNCHECKED = (
-    "flat",
-    "ctypes",
-    "as_strided",
-    "carray",
-    "farray",
-)  # They reach memory past numba's bounds checks.
+_UNCHECKED = "flat ctypes as_strided carray farray".split()  # They reach memory past numba's bounds checks.
 _GENERATOR = "np_random_"
 
 
 class Translation:
-    """Of the functions that `env`'s kernels reach.
+    """Of the functions that `env`'s kernels reach. In them, `self` is a row and the `rebound` arrays.
+
+    An array that a kernel assigns with `=` is held apart from the row until the step ends, in a list of one. So other
+    names for the old array and for the new one mean what they do in Python. A first translation finds those.
 
     Attributes:
         state: the attributes that they use and that a row holds, with an example of each.
@@ -38,11 +36,35 @@ class Translation:
         fingerprint: all that the machine code depends on.
     """
 
-    def __init__(self, env: Any) -> None:
+    def __init__(self, env: Any, rebound: Collection[str] = (), flags: Collection[str] = ()) -> None:
         self.env, self.state, self.constants = env, dict[str, Any](), dict[str, Any]()
-        self.fingerprint: list[Any] = []
+        self.rebound, self._held, self._flags = set[str](), sorted(rebound), flags
+        self.fingerprint: list[Any] = [self._held]
         self.files: set[str] = set()
         self._compiled: dict[Any, Any] = {}
+
+    def kernels(self, has_masks: bool) -> dict[str, Any]:
+        """By the names that `machine` has for them."""
+        methods = {"RESET": "reset", "STEP": "step"} | ({"MASKS": "action_masks"} if has_masks else {})
+        arrays, namespace = [self._in_row("own", field) for field in self._held], dict(stand_ins.NAMES)
+        held = [f"own[1][{place}][0].copy()," for place in range(len(arrays))]
+        lines = [f"def OPEN(row): own = (row,); return row, ({''.join(f'[{each}],' for each in arrays)})"]
+        lines += ["def MASKS(own, generator): return ()", f"def CLOSE(own): held = ({''.join(held)})"]
+        lines[-1] += "".join(f"; updated_({array}, held[{place}])" for place, array in enumerate(arrays))
+        exec("\n".join(lines), namespace := namespace | {"__name__": __name__})
+        made = {name: stand_ins.checked(namespace[name]) for name in ("OPEN", "MASKS", "CLOSE")}
+        return made | {
+            name: self.compiled(getattr(type(self.env), own), True) for name, own in methods.items()
+        }
+
+    def array(self, owner: str, field: str) -> str:
+        return (
+            f"{owner}[1][{self._held.index(field)}][0]" if field in self._held else self._in_row(owner, field)
+        )
+
+    def _in_row(self, owner: str, field: str) -> str:
+        """numba has no arrays of bools within a row, so it sees those as bytes."""
+        return f"{owner}[0][0][{field!r}][:]" + ".view(bool_)" * (field in self._flags)
 
     def compiled(self, function: Any, is_method: bool) -> Any:
         """A method takes a row and a generator in place of `self`. Compiling itself waits for the first use."""
@@ -66,29 +88,14 @@ class _Rewriter(ast.NodeTransformer):
         )
         self._outside = vars(builtins) | function.__globals__ | cells
         self._self = code.co_varnames[0] if is_method else None
-        self._namespace: dict[str, Any] = {
-            "__name__": __name__,
-            "fitting_": stand_ins.fitting,
-            "assign_": stand_ins.assign,
-        }
+        self._namespace: dict[str, Any] = {"__name__": __name__, **stand_ins.NAMES}
         self._stores: list[ast.stmt] = []
 
     def rewritten(self) -> Callable[..., Any]:
         function, code = self._function, self._function.__code__
-        try:
-            lines, first = inspect.getsourcelines(code)
-            tree: Any = ast.parse("if 1:\n" + textwrap.indent("".join(lines), " ")).body[0].body[0]  # type: ignore[attr-defined]
-        except (OSError, SyntaxError):
-            tree = None
-        if not isinstance(tree, ast.FunctionDef):
-            raise UsageError(
-                f"To compile {function.__qualname__}, define it with `def`, in a file or a notebook."
-            )
-        ast.increment_lineno(tree, first - 2)
+        tree = definition(function)
         self._locals = {each.arg for each in ast.walk(tree) if isinstance(each, ast.arg)}
-        self._locals |= {
-            each.id for each in ast.walk(tree) if isinstance(each, ast.Name) and type(each.ctx) is ast.Store
-        }
+        self._locals |= names_in(tree, ast.Store)
         self._locals |= {
             each.name for each in ast.walk(tree) if isinstance(each, ast.FunctionDef) and each is not tree
         }
@@ -109,26 +116,20 @@ class _Rewriter(ast.NodeTransformer):
         self._translation.fingerprint += [ast.dump(module), pickle.dumps(defaults)]
         return made[tree.name]
 
-    def visit_AugAssign(self, node: ast.AugAssign) -> Any:
-        if not self._is_own(node.target):
-            return self.generic_visit(node)
-        name = ast.unparse(node.target)
-        steps: Any = self._parsed(f"value_ = {name}; value_ += 0; {name} = value_", node)
-        steps[1].op, steps[1].value = node.op, node.value
-        return self.visit(ast.Module(steps, [])).body
-
-    def visit_AnnAssign(self, node: ast.AnnAssign) -> Any:
-        return self.visit(
-            ast.copy_location(ast.Assign([node.target], node.value) if node.value else ast.Pass(), node)
-        )
-
     def visit_Assign(self, node: ast.Assign) -> Any:
         """What goes to an attribute is first given a name, and then stored with a check that it fits."""
-        self._stores = []
+        self._stores, self._is_update = [], hasattr(node, "is_update")
         return [self.generic_visit(node), *self._stores]
 
     def visit_Call(self, node: ast.Call) -> Any:
         method, name = self._resolve(node.func), getattr(node.func, "attr", "")
+        most = (
+            method.nin if isinstance(method, np.ufunc) else 2 if method in (np.round, np.around) else math.inf
+        )
+        if len(node.args) > most or any(each.arg == "out" for each in node.keywords):
+            raise self._refusal(
+                node, "gives NumPy an array to write into, which is not checked", "Assign the result."
+            )
         if method is _UNKNOWN and name == "integers" and len(node.args) == 1:
             node.args[:0] = [self._expression("0", node)] * all(each.arg != "high" for each in node.keywords)
         elif method is _UNKNOWN and name == "choice":
@@ -210,12 +211,17 @@ class _Rewriter(ast.NodeTransformer):
         if type(example) is tuple:
             members = [self._field(f"{field}[{place}]", member, node) for place, member in enumerate(example)]
             return ast.copy_location(ast.Tuple(members, node.ctx), node)
-        held = f"{self._self}[{field!r}]" + "[:]" * bool(np.ndim(example))
+        is_array = np.ndim(example) > 0
+        owner = str(self._self)
+        held = self._translation.array(owner, field) if is_array else f"{owner}[0][0][{field!r}]"
         if type(node.ctx) is ast.Load:
             return self._expression(held, node)
         name = f"stored_{node.lineno}_{node.col_offset}_{len(self._stores)}"
-        store = f"assign_({held}, {name})" if np.ndim(example) else f"{held} = fitting_({held}, {name})"
-        self._stores += self._parsed(store, node)
+        if not is_array:
+            self._stores += parsed(f"{held} = fitting_({held}, {name})", node)
+        elif not self._is_update:
+            self._translation.rebound.add(field)
+            self._stores += parsed(f"{held} = rebound_({held}, {name})", node)
         return ast.copy_location(ast.Name(name, ast.Store()), node)
 
     def _constant(self, value: Any, node: ast.expr) -> ast.Name:
@@ -223,14 +229,21 @@ class _Rewriter(ast.NodeTransformer):
         owner = getattr(value, "__self__", None)
         if isinstance(owner, random.Random | np.random.RandomState | np.random.Generator):
             raise self._refusal(node, "draws from a generator that is not saved", "Use self.np_random.")
-        if value is np.clip:
-            value = stand_ins.clip
-        elif hasattr(value, "py_func") or (
-            inspect.isfunction(value) and module.split(".")[0] not in _LIBRARIES
-        ):
+        home = value.__name__ if isinstance(value, types.ModuleType) else module
+        is_library = home.split(".")[0] in _LIBRARIES
+        if stand_in := next((ours for theirs, ours in stand_ins.OF_NUMPY if value is theirs), None):
+            self._translation.fingerprint.append(value.__name__)
+            value = stand_in
+        elif hasattr(value, "py_func") or (inspect.isfunction(value) and not is_library):
             value = self._translation.compiled(value, is_method=False)
         elif callable(value) or isinstance(value, types.ModuleType):
-            self._translation.fingerprint.append((module, getattr(value, "__name__", None)))
+            if not (is_library or hasattr(value, "_fields")) or hasattr(value, "_dispatcher"):
+                raise self._refusal(
+                    node, f"uses `{ast.unparse(node)}`", "Write what it does as a plain function."
+                )
+            self._translation.fingerprint.append(
+                (module, getattr(value, "__name__", ""), getattr(value, "_fields", ""))
+            )
         elif _can_freeze(value):
             self._translation.fingerprint.append(pickle.dumps(value))
         else:
@@ -245,14 +258,8 @@ class _Rewriter(ast.NodeTransformer):
         self._namespace[name] = value
         return ast.copy_location(ast.Name(name, ast.Load()), node)
 
-    def _parsed(self, text: str, place: ast.AST) -> list[ast.stmt]:
-        module = ast.parse(text)
-        for node in ast.walk(module):
-            ast.copy_location(node, place)
-        return module.body
-
     def _expression(self, text: str, place: ast.AST) -> ast.expr:
-        return self._parsed(text, place)[0].value  # type: ignore[attr-defined]
+        return parsed(text, place)[0].value
 
     def _refusal(self, node: ast.expr, fault: str, remedy: str) -> UsageError:
         place = f"{self._function.__code__.co_filename}:{node.lineno}"

@@ -1,6 +1,7 @@
 """Random steps of a `KernelEnv` as plain Python: to learn what its attributes hold, and to check its machine code."""
 
 import copy
+import itertools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -24,7 +25,18 @@ def tried(env: Any) -> tuple[Any, dict[str, list[Any]]]:
             if rows.is_state(value):
                 kind = tuple((np.shape(part), np.result_type(part)) for _, part in rows.fields(name, value))
                 seen.setdefault(name, {}).setdefault(kind, value)
+        arrays = {name: value for name, value in vars(env).items() if isinstance(value, np.ndarray)}
+        pairs = [
+            pair for pair in itertools.combinations(arrays, 2) if np.shares_memory(*map(arrays.get, pair))
+        ]
+        before = [arrays[name].tobytes() for name, _ in pairs]
         is_over = not env.reset() if is_over else any(env.step(legal_action(env, rng))[2:4])
+        for (name, other), contents in zip(pairs, before, strict=True):
+            if arrays[name].tobytes() != contents:
+                raise UsageError(
+                    f"{type(env).__name__}.{name} and .{other} are one array from one step to the next, and it is "
+                    "changed in place. A compiled copy keeps them apart: assign a copy(), or use one name."
+                )
     return env, {name: list(values.values()) for name, values in seen.items()}
 
 
@@ -65,7 +77,6 @@ def require_same(
             found, expected, 1e-4, 1e-5, equal_nan=True
         ):
             raise UsageError(
-                f"Compiled, {place_of(kernel)} gives the {name} {found}, and as plain Python {expected}. Compiled "
-                "code copies an array into an attribute where Python would share it, so copy() one that you keep. "
-                "Its integers have 64 bits."
+                f"Compiled, {place_of(kernel)} gives the {name} {found}, and as plain Python {expected}. "
+                "Compiled integers have 64 bits, and an array keeps its dtype: see that nothing overflows or rounds."
             )
