@@ -33,5 +33,6 @@ def test_a_pages_examples_run_in_order(page, tmp_path):
 
 @pytest.mark.parametrize("page", PAGES, ids=name)
 def test_links_lead_to_files(page):
-    targets = re.findall(r'(?:\]\(|src=")(?!http)([^)"#]+)', page.read_text("utf-8"))
+    prose = re.sub(r"^```.*?^```", "", page.read_text("utf-8"), flags=re.DOTALL | re.MULTILINE)
+    targets = re.findall(r'(?:\]\(|src=")(?!http)([^)"#]+)', prose)
     assert [target for target in targets if not (page.parent / target).exists()] == []

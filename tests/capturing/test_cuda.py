@@ -59,7 +59,9 @@ def trainer(device, kind):
 
         @wrap
         def update(batch, scale):
-            policy = torch.distributions.Normal(net(batch["x"].mul_(2)), batch["deviation"])
+            policy = torch.distributions.Normal(
+                net(batch["x"].mul_(2)), batch["deviation"], validate_args=True
+            )
             batch["error"] = policy.rsample().square() * scale
             optimizer.zero_grad()
             batch["error"].mean().backward()

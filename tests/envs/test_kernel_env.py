@@ -352,7 +352,7 @@ def test_idioms_mean_what_they_do_in_python():
         np.testing.assert_allclose(step["next", "observation"], observation, rtol=1e-5)
         assert step["next", "reward"].item() == pytest.approx(reward, abs=1e-4)
     for fault, kind in (1, ValueError), (2, UnboundLocalError), (3, UsageError):
-        with pytest.raises(kind, match="broadcast|bonus|bytes has become"):
+        with pytest.raises(kind, match=r"broadcast|bonus|bytes has become"):
             Idioms(fault).batched(1).rollout(140)
 
 

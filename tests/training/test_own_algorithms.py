@@ -58,7 +58,8 @@ def test_an_algorithm_is_one_short_file_of_public_names(file):
     for node in ast.walk(ast.parse(text)):
         if isinstance(node, ast.ImportFrom) and node.module.startswith("canter"):
             assert node.module in PACKAGES
-            assert {alias.name for alias in node.names} <= set(importlib.import_module(node.module).__all__)
+            names = {alias.name for alias in node.names if f"{node.module}.{alias.name}" not in PACKAGES}
+            assert names <= set(importlib.import_module(node.module).__all__)
         elif isinstance(node, ast.Attribute) and node.attr.startswith("_") and node.attr != "__init__":
             assert ast.unparse(node.value) == "self"
     if file in OURS:
