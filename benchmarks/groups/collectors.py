@@ -30,16 +30,35 @@ def running(library: str, kind: str, env: str, policy: Any, **options: Any) -> I
         collector.shutdown()
 
 
-def pendulum(kind: str) -> Workload:
+def plain_mlp(library: str) -> Any:
+    from tensordict.nn import TensorDictModule
+
+    network = part(library, "modules").MLP(in_features=3, out_features=1, num_cells=[64, 64])
+    return TensorDictModule(network, in_keys=["observation"], out_keys=["action"])
+
+
+def own_actor(library: str) -> Any:
+    """Layers that canter has no special path for, and a draw with its log-probability."""
+    from tensordict.nn import NormalParamExtractor, TensorDictModule
+    from torch import nn
+
+    modules = part(library, "modules")
+    layers = [layer for n in (3, 64) for layer in (nn.Linear(n, 64), nn.LayerNorm(64), nn.SiLU())]
+    network = nn.Sequential(*layers, nn.Linear(64, 2), NormalParamExtractor())
+    return modules.ProbabilisticActor(
+        TensorDictModule(network, ["observation"], ["loc", "scale"]),
+        ["loc", "scale"],
+        distribution_class=modules.TanhNormal,
+        return_log_prob=True,
+    )
+
+
+def pendulum(kind: str, make_policy: Callable[[str], Any] = plain_mlp) -> Workload:
     # Workers need many batches in a call, since asynchronous ones have one each ready when it begins.
     batches = 1 if kind == "single" else 20
 
     def setup(library: str) -> Iterator[Callable[[], object]]:
-        from tensordict.nn import TensorDictModule
-
-        network = part(library, "modules").MLP(in_features=3, out_features=1, num_cells=[64, 64])
-        policy = TensorDictModule(network, in_keys=["observation"], out_keys=["action"])
-        with running(library, kind, "Pendulum-v1", policy) as collector:
+        with running(library, kind, "Pendulum-v1", make_policy(library)) as collector:
             stream = iter(collector)
             yield lambda: [next(stream).numel() for _ in range(batches)]
 
@@ -117,6 +136,13 @@ def emulate_on_request(pipe: Connection, seed: int, frameskip: int) -> None:
 
 GROUPS = [
     Group("collectors", target=4, workloads=[pendulum(kind) for kind in KINDS], turns=5, turn_seconds=0.5),
+    Group(
+        "collectors, a layer-norm Gaussian policy",
+        target=4,
+        workloads=[pendulum(kind, own_actor) for kind in KINDS],
+        turns=5,
+        turn_seconds=0.5,
+    ),
     # The id stands for four frames a step. GymEnv asks ALE for one unless it is told, as TorchRL's does.
     *(
         Group(
