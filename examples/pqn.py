@@ -57,7 +57,7 @@ class PQN(Algorithm):
 
     def advance(self):
         settings, envs = self.settings, self.experience
-        share = min(envs.frames / (settings.exploration * settings.frames), 1)
+        share = min(envs.progress / settings.exploration, 1)
         epsilon = 1 + share * (settings.final_epsilon - 1)
         batch = envs.collect(epsilon=epsilon)
 

@@ -135,7 +135,7 @@ def test_a_resumed_run_ends_as_an_unbroken_one(env, settings, train):
 def test_a_run_by_the_clock_ends_and_can_be_lengthened(train):
     agent = train("alphazero", "tic_tac_toe", minutes=0.002, **SMALL)
     assert canter.resume(agent.run, progress=False).summary["frames"] == agent.summary["frames"] > 0
-    minutes = RunFolder(agent.run).load_checkpoint()["algorithm"]["experience"]["seconds"] / 60
+    minutes = RunFolder(agent.run).load_checkpoint()["position"]["elapsed"] / 60
     longer = canter.resume(agent.run, minutes=minutes + 0.002, progress=False)
     assert longer.summary["frames"] > agent.summary["frames"]
     frames = longer.summary["frames"] + 256

@@ -20,6 +20,7 @@ from tests.algorithms.off_policy_tasks import Delayed
 from tests.toy_envs import GymCounter
 
 KINDS = [("dqn", True), ("sac", True), ("sac", False), ("ddpg", False), ("td3", False), ("redq", False)]
+KINDS += [("stride", True), ("stride", False)]
 QUIET = {"progress": False, "eval_episodes": 1}
 SMALL = {
     "hidden": (16, 16),
@@ -58,6 +59,8 @@ def networks_of(path):
         *(pytest.param(*kind, "vector", marks=[pytest.mark.slow] * (kind[0] == "redq")) for kind in KINDS),
         pytest.param("dqn", True, "index", marks=pytest.mark.slow),
         pytest.param("dqn", True, "image", marks=pytest.mark.slow),
+        pytest.param("stride", True, "image", marks=pytest.mark.slow),
+        pytest.param("stride", False, "dict", marks=pytest.mark.slow),
         pytest.param("sac", True, "dict", marks=pytest.mark.slow),
     ],
 )
@@ -116,6 +119,8 @@ UPDATES = [
     ("ddpg", False, {"actor_lr": 0.003}),
     ("td3", False, {"policy_noise": 2.0, "noise_clip": 1.5}),
     ("redq", False, {"num_critics": 4, "policy_delay": 3}),
+    ("stride", False, {"pessimism": 0.2, "prioritized": True}),
+    ("stride", True, {"bins": 11}),
 ]
 
 
@@ -248,6 +253,7 @@ def test_init_from_brings_the_targets_across_backends(name, discrete, tmp_path):
 @pytest.mark.parametrize(("name", "discrete"), KINDS)
 def test_the_policy_explores_legally_and_exports(name, discrete):
     settings = {"final_epsilon": 0.5, "dueling": True} if name == "dqn" else {}
+    settings |= {"final_epsilon": 0.5} if name == "stride" and discrete else {}
     with built(name, lambda: Delayed(discrete, masked=discrete), **settings) as algorithm:
         policy = algorithm.experience._policy(algorithm)
     inputs = (torch.zeros(200, 2), torch.tensor([[False, True, True]] * 200))[: len(policy.input_keys)]

@@ -130,7 +130,7 @@ def case(seed):
     return pytest.param(seed, suffix, marks=marks)
 
 
-@pytest.mark.parametrize(("seed", "suffix"), [case(seed) for seed in range(40)])
+@pytest.mark.parametrize(("seed", "suffix"), [case(seed) for seed in range(48)])
 def test_drawn_spaces_are_honoured_in_training_in_act_and_in_the_exported_file(
     train, tmp_path, monkeypatch, seed, suffix
 ):
@@ -140,7 +140,9 @@ def test_drawn_spaces_are_honoured_in_training_in_act_and_in_the_exported_file(
         ("ppo", [*CHOICES, "floats"], 2, ROLLOUT),
         ("dqn", CHOICES, 1, REPLAY),
         ("sac", ["bounded"], 2, REPLAY),
-    ][seed % 4]
+        ("stride", ["bounded"], 2, REPLAY),
+        ("stride", CHOICES, 0, REPLAY),
+    ][seed % 4 if seed < 40 else 4 + seed % 2]
     observed, acted = draw.space([*CHOICES, "floats", "floats"], OBSERVED), draw.space(kinds, ACTED, depth)
     envs, collected, count = [], [], Envs._counted
     monkeypatch.setattr(

@@ -32,7 +32,7 @@ OURS = sorted((ROOT / "src/canter/algorithms").glob("[a-z]*.py"))
 REPLAY = {"frames": 24, "warmup_frames": 16, "batch_size": 8}
 SMALLEST = {
     **dict.fromkeys(("PPO", "A2C", "Reinforce"), ("CartPole-v1", BRIEF)),
-    **dict.fromkeys(("DDPG", "TD3", "SAC", "REDQ"), ("Pendulum-v1", REPLAY)),
+    **dict.fromkeys(("DDPG", "TD3", "SAC", "REDQ", "Stride"), ("Pendulum-v1", REPLAY)),
     **dict.fromkeys(("IQL", "CQL"), (None, {"frames": 4})),
     "DQN": ("CartPole-v1", REPLAY),
     "MAPPO": (Counters, BRIEF),

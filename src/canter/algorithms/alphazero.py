@@ -2,22 +2,13 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor
 
-from canter.training import (
-    Algorithm,
-    BoardPolicy,
-    Learner,
-    Loss,
-    RunSettings,
-    SelfPlay,
-    UsageError,
-    setting,
-)
+from canter.training import Algorithm, BoardPolicy, Learner, Loss, RunSettings, SelfPlay, setting
 
 _WARMUP_UPDATES = 100  # Adam's first steps are all as long as the rate, whatever the gradient.
 _ILLEGAL = -1e9  # A logit. With -inf, 0 · log 0 would be NaN.
@@ -29,7 +20,7 @@ _RULE_OF |= dict.fromkeys(("c_puct", "root_noise", "temperature"), "puct")
 class AlphaZeroSettings(RunSettings):
     """The settings of `AlphaZero`."""
 
-    frames: int | None = setting(None, "positions to search, in place of --minutes", at_least=1)  # type: ignore[assignment]
+    frames: int | None = setting(None, "positions to search, in place of --minutes", at_least=1)
     minutes: float | None = setting(5.0, "how long to train, by the clock", above=0)
     lr: float = 3e-3
     lr_schedule: Literal["constant", "linear"] = "linear"
@@ -76,17 +67,9 @@ class AlphaZeroSettings(RunSettings):
 
     def reconciled(self, given: Mapping[str, Any]) -> Self:
         for name, rule in _RULE_OF.items():
-            if rule != self.rule and getattr(self, name) != getattr(type(self), name):
-                raise UsageError(
-                    f"--{name.replace('_', '-')} is for --rule {rule}, and this run uses {self.rule}."
-                )
-        if self.frames and given.get("minutes"):
-            raise UsageError(
-                "Give --minutes or --frames, not both. One from a config file is unset by `none`."
-            )
-        if not (self.frames or self.minutes):
-            raise UsageError("Say how long to train, with --minutes or --frames.")
-        return replace(self, minutes=None) if self.frames else self
+            if rule != self.rule:
+                self.refuse_changed([name], f"{{}} is for --rule {rule}, and this run uses {self.rule}.")
+        return self
 
 
 class AlphaZero(Algorithm):

@@ -74,6 +74,8 @@ class DQN(Algorithm):
         return self.learner.figures() | self.replay.figures() | {"epsilon": self._epsilon()}
 
     def _epsilon(self) -> float:
-        settings = self.settings
-        share = min(self.experience.frames / (settings.epsilon_frames or settings.frames / 5), 1.0)
+        settings, envs = self.settings, self.experience
+        share = min(
+            envs.frames / settings.epsilon_frames if settings.epsilon_frames else 5 * envs.progress, 1.0
+        )
         return (1 - share) * settings.initial_epsilon + share * settings.final_epsilon

@@ -20,7 +20,7 @@ class GRPOSettings(RunSettings):
         None, "the Hugging Face id or the folder of a causal language model; required"
     )
     reward: str | None = setting(None, "module:callable that scores (prompt, completion, **fields); required")
-    frames: int = setting(
+    frames: int | None = setting(
         10_000, "completions to train on; the --*-every settings count them too", at_least=1
     )
     prompts_per_batch: int = setting(8, "prompts in one update", at_least=1, at_most=2**16)
@@ -40,8 +40,8 @@ class GRPOSettings(RunSettings):
     max_grad_norm: float | None = 1.0
 
     def reconciled(self, given: Mapping[str, Any]) -> Self:
-        if self.clip != type(self).clip and self.epochs == 1:
-            raise UsageError("grpo cannot honour this --clip: it needs --epochs above 1.")
+        if self.epochs == 1:
+            self.refuse_changed(["clip"], "grpo cannot honour this {}: it needs --epochs above 1.")
         return self
 
 

@@ -8,9 +8,9 @@ import typing
 from collections.abc import Mapping
 from typing import Any
 
-from canter.algorithms import _BUILT_IN
+from canter.algorithms import _ABOUT_AUTO, _AUTO, _BUILT_IN
 from canter.core.errors import UsageError
-from canter.core.options import Option, flag, options_of, read_options
+from canter.core.options import Option, flag, options_of, read_values
 from canter.core.terminal import shell_word
 
 
@@ -18,11 +18,11 @@ def run_train(algorithm: str, env: str, settings: dict[str, list[str]], as_json:
     from canter.runs.catalogue import algorithm_class
     from canter.runs.launch import train
 
-    kind = algorithm_class(algorithm).Settings
-    options = options_of(kind)
+    kinds = [algorithm_class(name).Settings for name in (_BUILT_IN if algorithm == _AUTO else [algorithm])]
+    options = {name: option for kind in kinds for name, option in options_of(kind).items()}
     values = dict(_flag_value(name, words, options) for name, words in settings.items())
     places["seeds"] = places["seeds"] and " ".join(places["seeds"])
-    _print_trained(train(algorithm, env, **places, **read_options(kind, values, algorithm)), as_json)
+    _print_trained(train(algorithm, env, **places, **read_values(options, values, algorithm)), as_json)
 
 
 def run_resume(run: str, frames: Any, minutes: Any, as_json: bool) -> None:
@@ -76,9 +76,13 @@ def run_check(env: str, env_args: list[str]) -> None:
 
 def run_list(algorithm: str | None) -> None:
     if algorithm is None:
-        for name, (_, summary) in _BUILT_IN.items():
+        for name, (_, summary) in {_AUTO: ("", _ABOUT_AUTO), **_BUILT_IN}.items():
             print(f"{name:<10} {summary}")
         print("\n`canter list ALGO` shows an algorithm's settings.")
+        return
+    if algorithm == _AUTO:
+        print(f"{_AUTO}: {_ABOUT_AUTO}. It takes the settings of the one that it chooses.")
+        print("For most envs that is stride: `canter list stride` shows its settings.")
         return
     from canter.runs.catalogue import algorithm_class
     from canter.runs.config import presets

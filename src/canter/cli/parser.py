@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
-from canter.algorithms import _BUILT_IN
+from canter.algorithms import _AUTO, _BUILT_IN
 from canter.core.errors import UsageError, suggest
 from canter.core.options import Option
 from canter.core.version import __version__
@@ -26,7 +26,7 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
     parser = _Parser(
         prog="canter",
         description="Fast, small reinforcement learning.",
-        epilog="Start with: canter train ppo CartPole-v1",
+        epilog="Start with: canter train auto CartPole-v1",
     )
     parser.add_argument("--version", action="version", version=f"canter {__version__}")
     subparsers = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
@@ -39,7 +39,7 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
     if (
         name == "train"
         and rest[:1]
-        and (rest[0] in _BUILT_IN or ":" in rest[0])
+        and (rest[0] in (_AUTO, *_BUILT_IN) or ":" in rest[0])
         and {"-h", "--help"} & set(rest)
     ):
         return parser.parse_args(["list", rest[0]])
@@ -79,7 +79,7 @@ def _add_commands(subparsers: Any) -> None:
         "train", "train an agent", epilog="Every setting is a flag too: `canter list ALGO` shows them."
     )
     train.add_argument(
-        "algorithm", metavar="ALGO", help=f"{', '.join(_BUILT_IN)}, or your own as module:Class"
+        "algorithm", metavar="ALGO", help=f"{', '.join([_AUTO, *_BUILT_IN])}, or your own as module:Class"
     )
     train.add_argument("env", metavar="ENV", help=_ENV_HELP)
     train.add_argument("--out", metavar="DIR", help="the run's folder; by default a new one under runs/")
@@ -96,7 +96,7 @@ def _add_commands(subparsers: Any) -> None:
     resume.add_argument(
         "--frames", "--updates", metavar="TOTAL", help="a new total of frames, or of what else the run counts"
     )
-    resume.add_argument("--minutes", metavar="TOTAL", help="a new total for a run by the clock")
+    resume.add_argument("--minutes", metavar="TOTAL", help="a new total by the clock")
     add_json(resume)
 
     evaluate = command("eval", "score a run's policy on deterministic episodes")

@@ -146,7 +146,11 @@ def options_of(settings: type) -> dict[str, Option]:
 
 def read_options(settings: type, values: Mapping[str, Any], owner: str) -> dict[str, Any]:
     """`values` checked and converted. Their names may have dashes or underscores."""
-    options, result = options_of(settings), {}
+    return read_values(options_of(settings), values, owner)
+
+
+def read_values(options: Mapping[str, Option], values: Mapping[str, Any], owner: str) -> dict[str, Any]:
+    result = {}
     for given, value in values.items():
         name = given.strip().replace("-", "_")
         if name not in options:

@@ -1,4 +1,5 @@
 from .actors import Actor, ActorValueOperator, ProbabilisticActor, ValueOperator
+from .bins import ValueBins
 from .categorical import MaskedCategorical, OneHotCategorical
 from .convnet import ConvNet
 from .exploration import EGreedyModule, RandomPolicy
@@ -30,6 +31,7 @@ __all__ = [
     "RandomPolicy",
     "TanhModule",
     "TanhNormal",
+    "ValueBins",
     "ValueOperator",
     "set_recurrent_mode",
 ]

@@ -8,6 +8,7 @@ from .iql import IQLLoss
 from .ppo import ClipPPOLoss, KLPENPPOLoss
 from .redq import REDQLoss
 from .sac import DiscreteSACLoss, SACLoss
+from .stride import DiscreteStrideLoss, StrideLoss
 from .td3 import TD3Loss
 from .updaters import HardUpdate, SoftUpdate
 
@@ -19,6 +20,7 @@ __all__ = [
     "DQNLoss",
     "DiscreteCQLLoss",
     "DiscreteSACLoss",
+    "DiscreteStrideLoss",
     "HardUpdate",
     "IQLLoss",
     "KLPENPPOLoss",
@@ -26,6 +28,7 @@ __all__ = [
     "ReinforceLoss",
     "SACLoss",
     "SoftUpdate",
+    "StrideLoss",
     "TD3Loss",
     "ValueEstimators",
     "grpo_sums",

@@ -70,6 +70,7 @@ class SoftLoss(ActorCriticLoss):
 class ContinuousSoftLoss(SoftLoss):
     """The automatic target entropy is minus the number of elements in one row's action."""
 
+    _entropy_of_element = -1.0
     # Nothing is written under these two. They are accepted so that renaming the actor's entries is no error.
     default_keys: ClassVar[dict[str, Key]] = {
         **ActorCriticLoss.default_keys,
@@ -90,18 +91,18 @@ class ContinuousSoftLoss(SoftLoss):
         if self._given_entropy is not None:
             return torch.tensor(self._given_entropy)
         if self._action_size is not None:
-            return torch.tensor(-float(self._action_size))
+            return torch.tensor(self._entropy_of_element * self._action_size)
         spec, batch_dims = action_leaf(self._action_spec, self.tensor_keys.action)
         if spec is None:
             raise UsageError("The target entropy is not known yet. Pass action_spec, or call the loss once.")
-        return torch.tensor(-float(math.prod(spec.shape[batch_dims:])))
+        return torch.tensor(self._entropy_of_element * math.prod(spec.shape[batch_dims:]))
 
     def _entropy_goal(self, action: Tensor, rows: Rows) -> float:
         # A spec cannot tell a batch of 8 envs' actions of 3 elements from one action of 8 × 3.
         size = math.prod(action.shape[len(rows.shape) :])
         if not torch.compiler.is_compiling() and size != self._action_size:
             self._action_size = size
-        return -size if self._given_entropy is None else self._given_entropy
+        return self._entropy_of_element * size if self._given_entropy is None else self._given_entropy
 
 
 def draw(actor: nn.Module, step: Step, rows: Any, times: tuple[int, ...] = ()) -> tuple[Tensor, Tensor]:

@@ -24,9 +24,10 @@ def algorithm_class(name: str) -> Any:
         return getattr(algorithms, algorithms._BUILT_IN[name][0])
     module, colon, path = str(name).partition(":")
     if not colon:
+        names = [algorithms._AUTO, *algorithms._BUILT_IN]
         raise UsageError(
-            f"There is no algorithm {name!r}.{suggest(str(name), algorithms._BUILT_IN)} The algorithms are "
-            f"{', '.join(algorithms._BUILT_IN)}, or your own as module:Class."
+            f"There is no algorithm {name!r}.{suggest(str(name), names)} The algorithms are "
+            f"{', '.join(names)}, or your own as module:Class."
         )
     if name in _handed:
         return _handed[name]

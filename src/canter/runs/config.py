@@ -14,6 +14,7 @@ from typing import Any
 
 import tomli_w
 
+from canter.algorithms import _AUTO
 from canter.core.arguments import respelled, spelled_argument
 from canter.core.errors import UsageError
 from canter.core.options import flag, read_options
@@ -32,7 +33,8 @@ class RunConfig:
     algorithm: str
     env: str
     settings: Any
-    # The fingerprints of an "env", a "network" or a "reward" that was a Python object, and the env's "title".
+    # The fingerprints of an "env", a "network" or a "reward" that was a Python object, the env's "title",
+    # and under "auto" why that chose this algorithm.
     objects: dict[str, str] = dataclasses.field(default_factory=dict, hash=False)
 
     def changed(self, **changes: Any) -> "RunConfig":
@@ -71,12 +73,20 @@ class RunConfig:
         )
 
 
+def peek_at_config_file(path: Path) -> tuple[Any, dict[str, Any]]:
+    """The algorithm that the file is for, if it says, and its settings as they are written."""
+    values = _read_toml(path)
+    return values.get("algorithm") and Recorded.of(str(values["algorithm"]), "algorithm", path), _given(
+        values
+    )
+
+
 def read_config_file(path: Path, algorithm: str, env: Any = None) -> dict[str, Any]:
     """The settings in a user's file, or in a run's `config.toml`."""
     values = _read_toml(path)
     if not values:
         warnings.warn(f"{path} holds no settings.", stacklevel=2)
-    if values.get("algorithm", algorithm) != algorithm:
+    if values.get("algorithm", algorithm) not in (algorithm, _AUTO):
         raise UsageError(
             f"{path} is for {values['algorithm']}, not for {algorithm}. Remove its `algorithm` to use it anyway."
         )
@@ -99,7 +109,7 @@ def _settings_in(values: dict[str, Any], algorithm: str, path: Path) -> dict[str
         raise UsageError(
             f"{path} has format {values['format']!r}, and this canter reads up to {FORMAT}. Upgrade canter."
         )
-    given = {name: value for name, value in values.items() if name not in (*_DESCRIPTION_KEYS, "objects")}
+    given = _given(values)
     is_a_runs = isinstance(values.get("versions"), dict)
     if is_a_runs and "env_args_syntax" not in values["versions"] and isinstance(given.get("env_args"), list):
         given["env_args"] = [*map(respelled, given["env_args"])]
@@ -109,6 +119,10 @@ def _settings_in(values: dict[str, Any], algorithm: str, path: Path) -> dict[str
         raise UsageError(f"In {path}: {error}") from None
     names = [role for role in ("network", "reward") if is_a_runs and isinstance(settings.get(role), str)]
     return settings | {role: Recorded.of(settings[role], role, path) for role in names}
+
+
+def _given(values: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if name not in (*_DESCRIPTION_KEYS, "objects")}
 
 
 def _read_toml(path: Path) -> dict[str, Any]:

@@ -19,6 +19,8 @@ _SET_AT_THE_START = (
     "initial_log_std",
     "normalize_observations",
     "normalize_rewards",
+    "reward_scale",
+    "value_limit",
     "fixed_alpha",
     "share_params",
     "buffer_size",
@@ -37,7 +39,7 @@ class Edits:
         now, self._settings = stored_settings(settings), settings
         self.earlier = {name: value for name, value in saved.items() if now.get(name, value) != value}
         fixed = list(_SET_AT_THE_START)
-        if not getattr(settings, "fixed_alpha", True):
+        if not getattr(settings, "fixed_alpha", False):
             fixed.append("alpha")
         for name in (name for name in fixed if name in self.earlier):
             raise self._refusal([name], "That is set when a run starts.")
@@ -45,7 +47,7 @@ class Edits:
     def reconciled(self, settings: Any) -> Any:
         """`settings`, refused if the edits contradict each other."""
         edited = {name: getattr(settings, name) for name in self.earlier}
-        return settings.reconciled(edited) if edited else settings
+        return settings._with_one_length(edited).reconciled(edited) if edited else settings
 
     def notes(self) -> list[str]:
         return [
@@ -63,7 +65,7 @@ class Edits:
         try:
             yield
         except (ValueError, KeyError, IndexError, RuntimeError) as error:
-            if not (names := [name for name in self.earlier if name != "frames"]):
+            if not (names := [name for name in self.earlier if name not in self._settings._LENGTHS]):
                 raise
             cause = str(error) if isinstance(error, UsageError) else "The checkpoint does not fit."
             raise self._refusal(names, cause.partition(". ")[0].rstrip(".") + ".") from error

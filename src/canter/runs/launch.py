@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from canter.algorithms import _AUTO
 from canter.core.arguments import merged
 from canter.core.errors import UsageError
 from canter.core.jit import load_compiler
@@ -17,6 +18,7 @@ from canter.core.ranks import Ranks, joined_ranks
 from canter.core.threads import limited_threads, usable_cores
 from canter.runs.agents.base import Agent, with_reward
 from canter.runs.catalogue import algorithm_class, algorithm_name
+from canter.runs.choosing import choose_algorithm, choose_settings, explanation
 from canter.runs.config import RunConfig, read_config_file
 from canter.runs.edits import Edits, stored_settings
 from canter.runs.folder import RunFolder
@@ -56,7 +58,7 @@ def train(
     """Train an agent and return it; with `seeds`, a list of one agent for each.
 
     Args:
-        algorithm: a name from `canter list`, or your own subclass of `Algorithm` or its `module:Class` name.
+        algorithm: a name from `canter list`, such as "auto", or your subclass of `Algorithm` or its `module:Class`.
         env: a name as `canter train` takes it, or a callable that makes a Gymnasium or canter env.
         out: the run's folder; by default a new one under `runs/`.
         config: a TOML file of settings, which keywords override; `env_args` do so key by key.
@@ -66,7 +68,6 @@ def train(
         progress: show notes and a progress bar on standard error.
         settings: those that `canter list ALGORITHM` shows, with underscores.
     """
-    kind = algorithm_class(algorithm := algorithm_name(algorithm))
     _check_callback(callback)
     for name in (name for name, place in (("out", out), ("config", config)) if place == ""):
         raise UsageError(f"--{name} needs a path: got nothing.")
@@ -76,8 +77,14 @@ def train(
                 f"network= takes a module, a callable or a module:callable name, not {network!r}."
             )
         settings["network"] = network if isinstance(network, str) else PYTHON_OBJECT
-    in_file = read_config_file(Path(config).expanduser(), algorithm, env) if config else {}
-    given = in_file | read_options(kind.Settings, settings, algorithm)
+    file = Path(config).expanduser() if config else None
+    choice = choose_algorithm(env, settings, file) if algorithm == _AUTO else None
+    kind = algorithm_class(algorithm := choice.algorithm if choice else algorithm_name(algorithm))
+    in_file = read_config_file(file, algorithm, env) if file else {}
+    given = read_options(kind.Settings, settings, algorithm)
+    if any(given.get(name) for name in kind.Settings._LENGTHS):
+        in_file = {name: value for name, value in in_file.items() if name not in kind.Settings._LENGTHS}
+    given = in_file | given
     if "env_args" in in_file:
         given["env_args"] = merged(in_file["env_args"], given["env_args"])
     if callable(settings.get("reward")):  # Reading it made text of it.
@@ -90,9 +97,13 @@ def train(
     reader = ranks.led(reader_for, kind, given.get("init_from"))
     with private_streams():
         source = agent_class(kind)._opener(env, vars(kind.Settings(**given)) | {READER: reader})
-    planned, notes = ranks.led(plan_run, algorithm, source, given)
-    objects = {"env": env, "network": network, "reward": settings.get("reward")}
-    planned = dataclasses.replace(planned, objects=_described(objects, source))
+    chosen = choice and choose_settings(algorithm, source, given)
+    planned, notes = ranks.led(plan_run, algorithm, source, given, chosen)
+    objects = _described({"env": env, "network": network, "reward": settings.get("reward")}, source)
+    if choice:
+        objects[_AUTO] = explanation(choice, planned.settings, source)
+        notes.insert(0, objects[_AUTO])
+    planned = dataclasses.replace(planned, objects=objects)
     configs = [planned] if seed_list is None else [planned.changed(seed=seed) for seed in seed_list]
 
     agents: list[Agent] = []
@@ -127,7 +138,7 @@ def resume(
 
     Args:
         frames: a new total. Schedules then stretch over it.
-        minutes: a new total for a run by the clock.
+        minutes: a new total by the clock, in place of frames.
         env: the callable that `train` was given, if it was given one. Likewise `network` and `reward`.
     """
     _check_callback(callback)
@@ -172,11 +183,11 @@ def resume(
                         f"The saved policy stays until the run is back at {training.policy_frames:,}."
                     )
             if lengthened != stored:
-                if minutes is not None and training.frames == built.experience._total():
+                if minutes is not None and built.experience.progress >= 1:
                     raise UsageError(
                         "--minutes is the new total, and this run has already trained for longer."
                     )
-                if training.frames > built.experience._total():
+                if minutes is None and training.frames > built.experience._total():
                     raise UsageError(
                         f"--frames is the new total, and this run already has {training.frames:,}."
                     )

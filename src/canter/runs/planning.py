@@ -21,13 +21,17 @@ from canter.sources.envs.source import EnvSource
 from canter.sources.machine import choose_device, is_available, require_memory
 
 
-def plan_run(algorithm: str, source: Source, given: Mapping[str, Any]) -> tuple[RunConfig, list[str]]:
-    """The run's whole config, and notes on what was chosen. `given` beats the preset, which beats defaults."""
+def plan_run(
+    algorithm: str, source: Source, given: Mapping[str, Any], chosen: Mapping[str, Any] | None = None
+) -> tuple[RunConfig, list[str]]:
+    """The run's whole config, and notes on it. `given` beats what auto has `chosen`, the preset, and the defaults."""
     if isinstance(source, EnvSource):
         require_fit(algorithm, source.interface.actions.kind, source.offline)
     kind = algorithm_class(algorithm).Settings
-    preset = presets(algorithm).get(source.preset_name, {}) if given.get("preset", True) else {}
-    settings = kind(**source.defaults(kind) | preset | dict(given))
+    preset = presets(algorithm).get(source.preset_name, {}) if given.get("preset", chosen is None) else {}
+    settings = kind(**source.defaults(kind) | preset | dict(chosen or {}) | dict(given))._with_one_length(
+        given
+    )
     settings = source.fitted(
         replace(settings, device=choose_device(settings.device, source.wants_gpu(settings)))
     )

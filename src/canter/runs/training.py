@@ -24,6 +24,7 @@ Callback = Callable[[dict[str, Any]], object]
 
 _ROWS_PER_RUN = 200
 _EVALUATIONS_PER_RUN = 50  # With --stop-at alone.
+_TICKS_PER_RUN = 1000  # How often a run by the clock reads it.
 _SECONDS_BETWEEN_CHECKPOINTS = 60.0
 _WORK_PER_SAVING = 50  # Train at least this many times as long as the last checkpoint took.
 
@@ -33,6 +34,7 @@ class _Position:
     """What the loop itself must remember to go on after a checkpoint."""
 
     seconds: float = 0.0
+    elapsed: float = 0.0  # With evaluations and saving. `--minutes` goes by this.
     rows: int = 0
     figures: dict[str, float] = dataclasses.field(default_factory=dict)
     score: float | None = None
@@ -57,7 +59,8 @@ class Training:
         self._source, self._folder, self._reporter, self._callback = source, folder, reporter, callback
         self._settings = settings = algorithm.settings
         self._experience = algorithm.experience
-        self._log_every = settings.log_every or math.ceil(self._experience._total() / _ROWS_PER_RUN)
+        length = self._experience._length
+        self._log_every = settings.log_every or (length and math.ceil(length / _ROWS_PER_RUN))
         self._evaluations = self._experience._evaluations or _EVALUATIONS_PER_RUN * (
             settings.stop_at is not None
         )
@@ -82,11 +85,13 @@ class Training:
             position.rows = self.ranks.led(self._folder.keep_metrics, position.rows)
             self._save()
             stop, now = position.reached_target or self._is_over(), time.perf_counter()
+            began = now - position.elapsed
             while not (stop or on_any_rank(interrupted.is_set())):
-                before, evaluated = self.frames, self._evaluations_due()
+                before, evaluated, logged = self.frames, self._evaluations_due(), self._rows_due()
                 now = self._advance_until_due(now, interrupted)
+                self._set_clock(now - began)
                 evaluates, stop = self._evaluations_due() > evaluated, self._is_over()
-                if evaluates or stop or self._passed(self._log_every, before):
+                if evaluates or stop or self._rows_due() > logged:
                     stop |= self._log(evaluates)
                     now = time.perf_counter()
                 if on_any_rank(now > self._next_save) or self._passed(
@@ -107,12 +112,13 @@ class Training:
     def _advance_until_due(self, start: float, interrupted: threading.Event) -> float:
         """Until the loop may have something to do. Returns the time. Ranks must agree, so they take one batch."""
         settings, experience, advance = self._settings, self._experience, self.algorithm.advance
-        frames, total = experience.frames, experience._total()
+        frames, length = experience.frames, experience._length
         periods = filter(None, [self._log_every, settings.eval_every, settings.checkpoint_every])
-        due = min(total, *((frames // every + 1) * every for every in periods))
-        if self._evaluations:
-            due = min(due, (self._evaluations_due() + 1) * total // self._evaluations)
-        deadline = min(self._next_save, self._reporter.next_draw) if self.ranks.size == 1 else 0
+        due = min([length or math.inf, *((frames // every + 1) * every for every in periods)])
+        if self._evaluations and length and not settings.eval_every:
+            due = min(due, (self._evaluations_due() + 1) * length // self._evaluations)
+        tick = math.inf if length else start + 60 * settings.minutes / _TICKS_PER_RUN
+        deadline = min(self._next_save, self._reporter.next_draw, tick) if self.ranks.size == 1 else 0
         while True:
             self._take(advance(), frames)
             frames, now = experience.frames, time.perf_counter()
@@ -141,20 +147,35 @@ class Training:
     def restore(self, checkpoint: dict[str, Any]) -> None:
         state, streams = own_part(checkpoint, self.ranks)
         self.algorithm._restore(state)
-        self.position = _Position(**checkpoint["position"])
+        # In format 1, self-play alone kept a clock.
+        elapsed = state["experience"].get("seconds", checkpoint["position"]["seconds"])
+        self.position = _Position(**{"elapsed": elapsed} | checkpoint["position"])
+        self._set_clock(self.position.elapsed)
         self.position.best_score = self.ranks.led(self._folder.best_return)
         self.policy_frames = self.ranks.led(self._folder.policy_frames) or 0
         if streams:
             load_streams(streams)
 
     def _is_over(self) -> bool:
-        return self.frames >= self._experience._total()
+        return self._experience.progress >= 1
+
+    def _set_clock(self, elapsed: float) -> None:
+        self.position.elapsed = elapsed
+        if not self._experience._length:  # Ranks must agree on their schedules, and on the end.
+            self._experience._seconds = self.ranks.led(float, elapsed)
 
     def _evaluations_due(self) -> int:
-        """So far in the run."""
-        if self._settings.eval_every:
-            return self.frames // self._settings.eval_every
-        return self._evaluations and self._evaluations * self.frames // self._experience._total()
+        return self._due(self._settings.eval_every, self._evaluations)
+
+    def _rows_due(self) -> int:
+        return self._due(self._log_every, _ROWS_PER_RUN)
+
+    def _due(self, every: int | None, per_run: int) -> int:
+        """So far in the run: one for `every` frames, or else so many `per_run`."""
+        if every:
+            return self.frames // every
+        length = self._experience._length
+        return per_run * self.frames // length if length else int(per_run * self._experience.progress)
 
     def _passed(self, every: int | None, before: int) -> bool:
         return every is not None and self.frames // every > before // every

@@ -11,6 +11,8 @@ from .networks.actor import Actor
 from .networks.board import BoardPolicy
 from .networks.critics import Critic, Critics
 from .networks.heads import CategoricalHead, GaussianHead, QValueHead, SquashedHead, TanhHead
+from .networks.lasting import BinnedQHead, LastingSquashedHead
+from .networks.norms import UnitNorms
 from .networks.parts import policy_head
 from .replay import Replay
 from .rows import minibatches
@@ -22,6 +24,7 @@ __all__ = [
     "Actor",
     "Advantages",
     "Algorithm",
+    "BinnedQHead",
     "BoardPolicy",
     "CategoricalHead",
     "ClipSettings",
@@ -31,6 +34,7 @@ __all__ = [
     "EnvSettings",
     "Envs",
     "GaussianHead",
+    "LastingSquashedHead",
     "Learner",
     "Loss",
     "OffPolicySettings",
@@ -45,6 +49,7 @@ __all__ = [
     "SquashedHead",
     "TanhHead",
     "Team",
+    "UnitNorms",
     "UsageError",
     "minibatches",
     "policy_head",

@@ -33,6 +33,7 @@ class Learner:
         groups: by name, some of those weights and their own learning rate (None for `--lr`). Each group is
             clipped by itself, unless it is one number.
         targets: a `SoftUpdate` or the like, which steps after every `--target-every` updates.
+        constraint: is called after each step of Adam, to put the weights back where they may be.
         weight_decay: as in AdamW.
         warmup: the rates rise from 0 over this many first updates.
     """
@@ -45,6 +46,7 @@ class Learner:
         weights: Iterable[Tensor] | None = None,
         groups: Mapping[str, tuple[Iterable[Tensor], float | None]] | None = None,
         targets: Any = None,
+        constraint: Callable[[], object] | None = None,
         weight_decay: float = 0.0,
         warmup: int = 0,
     ) -> None:
@@ -64,7 +66,7 @@ class Learner:
             name: float(adam.param_groups[0]["lr"]) for name, adam in self._optimizers.items()
         }
         self._rates: list[tuple[Any, Any, float]] = []
-        self._update = update = _Update(terms, self._optimizers, targets, settings.max_grad_norm)
+        self._update = update = _Update(terms, self._optimizers, targets, constraint, settings.max_grad_norm)
         self._whole, self._gradient, self._apply = (
             _on_backend(function, settings) for function in (update.whole, update.gradient, update.apply)
         )
@@ -180,13 +182,18 @@ class Learner:
 
 
 class _Update:
-    """What is captured. It reaches nothing but the terms, the optimisers and the targets."""
+    """What is captured. It reaches nothing but the terms, the optimisers, the targets and the constraint."""
 
     def __init__(
-        self, terms: Any, optimizers: dict[str, Any], targets: Any, max_grad_norm: float | None
+        self,
+        terms: Any,
+        optimizers: dict[str, Any],
+        targets: Any,
+        constraint: Any,
+        max_grad_norm: float | None,
     ) -> None:
         self.terms, self._optimizers, self._max_grad_norm = terms, optimizers, max_grad_norm
-        self.targets = targets
+        self.targets, self._constraint = targets, constraint
         self._groups = {name: adam.param_groups[0]["params"] for name, adam in optimizers.items()}
         self._weights = [weight for weights in self._groups.values() for weight in weights]
 
@@ -243,6 +250,8 @@ class _Update:
                     nn.utils.clip_grads_with_norm_(weights, self._max_grad_norm, norm)
             self._optimizers[name].step()
         self._drop_gradients()
+        if self._constraint:
+            self._constraint()
         if moves and self.targets:
             self.targets.step()
         return norms

@@ -25,13 +25,18 @@ class Replay:
 
     Args:
         squared_errors: whether the loss's "td_error" is squared. Priorities are absolute errors.
+        random_warmup: if false, the untrained actor explores in the warm-up too.
     """
 
-    def __init__(self, envs: Envs, actor: Any, *, squared_errors: bool = True) -> None:
+    def __init__(
+        self, envs: Envs, actor: Any, *, squared_errors: bool = True, random_warmup: bool = True
+    ) -> None:
         self._envs, self._squared, self._given = envs, squared_errors, 0
         self._batch: Record | None = None  # The envs' last, which they may refill.
         self._restarts = 0
         self._settings = settings = envs._settings
+        # A run that starts from another's networks has better than random actions to warm up with.
+        self._random_frames = settings.warmup_frames if random_warmup and not settings.init_from else 0
         envs.follow(actor, settings._steps_per_batch())
         seen = [*envs.interface.features.keys, *["action_mask"] * bool(envs.interface.mask_key)]
         keys: list[Key] = [*seen, *map(next_key, seen), "action", ("next", "reward"), ("next", "terminated")]
@@ -46,9 +51,7 @@ class Replay:
     def collect(self, **options: Any) -> None:
         """Take the next few steps and keep them: at random in the warm-up, and then as `Envs.collect` does."""
         envs, settings = self._envs, self._settings
-        # A run that starts from another's networks has better than random actions to warm up with.
-        at_random = envs.frames < settings.warmup_frames and not settings.init_from
-        batch = envs._roll_out(options, self._act_at_random if at_random else None)
+        batch = envs._roll_out(options, self._act_at_random if envs.frames < self._random_frames else None)
         if batch is not self._batch or envs._restarts != self._restarts:
             self._batch, self._restarts = batch, envs._restarts
             self._steps = {key: batch[source] for key, source in self._sources.items()}
@@ -103,7 +106,7 @@ class Replay:
 
     def _beta(self) -> float:
         settings = self._settings
-        share = min(self._envs.frames / settings.frames, 1) * (settings.priority_beta_schedule == "linear")
+        share = self._envs.progress * (settings.priority_beta_schedule == "linear")
         return settings.priority_beta + share * (1 - settings.priority_beta)
 
     def _act_at_random(self, step: Record) -> Record:

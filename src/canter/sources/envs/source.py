@@ -160,9 +160,13 @@ class EnvSource(Source):
             return f"{self.name} runs as plain Python, because of {cause}. Without that it would be compiled."
         return None
 
+    @property
+    def is_compiled(self) -> bool:
+        """Whether it trains as a `KernelEnv`, unless workers are asked for."""
+        return self._is_familiar or (self._is_kernel and not self._python_wrapper)
+
     def compiled_batch(self, rows: int) -> EnvBase | None:
-        """If the env is a `KernelEnv` that can be compiled as it is."""
-        if not self._is_kernel or self._python_wrapper:
+        if not self.is_compiled:
             return None
         with users_code(self._making):
             return KernelBatch([kernels.bare_kernel(self.make_raw()) for _ in range(rows)])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
@@ -36,14 +37,24 @@ class Experience:
         self.interface, self._settings, self.frames = interface, settings, 0
         self.rng = np.random.default_rng(derive_seed(settings.seed, "algorithm"))
         self._progress = 0.0  # The share of the run that was over when the last batch began.
+        self._length: int | None = settings.frames  # None in a run by the clock.
+        self._seconds = 0.0  # On that clock. The training loop sets it.
         self._moments: dict[str, RunningMoments] = {}  # The normalisers, which belong to what was learned.
 
+    @property
+    def progress(self) -> float:
+        """The share of the run that is over, by its `--frames` or by its `--minutes`."""
+        length = self._length
+        return min(self.frames / length if length else self._seconds / (60 * self._settings.minutes), 1.0)
+
     def _total(self) -> int:
-        """The `frames` of the whole run."""
-        return self._settings.frames
+        """The `frames` of the whole run. By the clock, an estimate that comes true when the time is up."""
+        return self._length or (
+            math.ceil(self.frames / self.progress) if self.frames and self.progress else 1
+        )
 
     def _count(self, frames: int) -> None:
-        self._progress = min(self.frames / self._total(), 1.0)
+        self._progress = self.progress
         self.frames += frames
 
     def _normalized(self, steps: Record, name: str = "observation") -> Record:

@@ -36,6 +36,7 @@ class Dataset(Experience):
         from canter.training.buffer import StepBuffer
 
         super().__init__(interface, settings)
+        self._length = settings.updates
         features, actions, *columns = zip(*episodes, strict=True)
         reward, terminated, truncated = map(np.concatenate, columns)
         terminated, ends = terminated.astype(bool), np.cumsum([len(action) for action in actions])
@@ -78,9 +79,6 @@ class Dataset(Experience):
 
     def _as_learned(self, raw: Record) -> Record:
         return self._normalized(raw)
-
-    def _total(self) -> int:
-        return self._settings.updates
 
     def _state(self) -> dict[str, Any]:
         return super()._state() | {"fingerprint": self._fingerprint}

@@ -106,12 +106,14 @@ class Envs(Stepping):
         return self._counted(batch)
 
     def _keep_sums(self, rows: int) -> None:
-        from canter.training.experience.episodes import EpisodeLog, RewardScaler
+        from canter.training.experience.episodes import EpisodeLog, PeakScaler, RewardScaler
 
         self._episodes = EpisodeLog(rows)
-        self._scaler = RewardScaler(rows, self._settings.gamma) if self._settings.normalize_rewards else None
+        settings, by_peak = self._settings, getattr(self._settings, "reward_scale", "") == "peak"
+        name, kind = ("peak", PeakScaler) if by_peak else ("reward", RewardScaler)
+        self._scaler = kind(rows, settings.gamma) if settings.normalize_rewards else None
         self._sums = [self._episodes, self._scaler] if self._scaler else [self._episodes]
-        self._moments |= {"reward": self._scaler.moments} if self._scaler else {}
+        self._moments |= {name: self._scaler.moments} if self._scaler else {}
 
     def _counted(self, batch: Record) -> Record:
         reward, done = batch[_REWARD], batch[_DONE]

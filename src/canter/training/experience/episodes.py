@@ -67,6 +67,35 @@ class RewardScaler:
         self.moments.load_state_dict(state["moments"])
 
 
+class PeakScaler(RewardScaler):
+    """Divides rewards by the largest size of their discounted sum so far, so values lie near ±1 (Lee et al., 2025)."""
+
+    def __init__(self, rows: int, gamma: float) -> None:
+        super().__init__(rows, gamma)
+        self.moments: Any = _Peak()
+
+    def scale(self, reward: np.ndarray) -> np.ndarray:
+        return reward / (self.moments.size or 1.0)
+
+
+class _Peak:
+    size = 0.0
+
+    def update(self, sums: np.ndarray) -> None:
+        self.size = max(self.size, _largest_size(sums))
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"size": self.size}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.size = float(state["size"])
+
+
+@kernel
+def _largest_size(values: np.ndarray) -> float:
+    return np.abs(values).max()
+
+
 @kernel
 def _add_episodes(reward: np.ndarray, done: np.ndarray, running: np.ndarray, ended: np.ndarray) -> None:
     for row in range(reward.shape[0]):

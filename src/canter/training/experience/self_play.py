@@ -2,9 +2,7 @@
 
 import copy
 import functools
-import math
 import statistics
-import time
 from typing import Any
 
 import numpy as np
@@ -42,7 +40,6 @@ class SelfPlay(Experience):
             self._workers = WorkerPool([functools.partial(Table.in_worker, *table) for table in tables], None)
         else:
             self._table = Table(*tables[0])
-        self._seconds, self._tick = 0.0, time.monotonic()
 
     def start(self) -> None:
         """Begin a round with the weights as they are now. Any workers play it while this process goes on."""
@@ -58,7 +55,6 @@ class SelfPlay(Experience):
             self.frames += len(positions["value_target"])
             self._games += len(lengths)
             self._lengths += lengths
-        self._seconds, self._tick = self._seconds + time.monotonic() - self._tick, time.monotonic()
 
     def sample(self, rows: int) -> Record:
         """Positions, shared evenly between the game's symmetries and the way that they were played.
@@ -84,12 +80,6 @@ class SelfPlay(Experience):
             [self._workers.receive(i) for i in range(len(self._workers))] if self._workers else [self._reply]
         )
 
-    def _total(self) -> int:
-        """In a run by the clock, an estimate that comes true when the time is up."""
-        if self._settings.frames or not self.frames:
-            return self._settings.frames or 1
-        return math.ceil(self.frames * max(60 * self._settings.minutes / self._seconds, 1))
-
     def _policy(self, algorithm: Any) -> BoardPolicy:
         return self._actor
 
@@ -101,7 +91,7 @@ class SelfPlay(Experience):
         self._send("state_dict")
         own = {"games": self._games, "lengths": list(self._lengths), "tables": self._receive()}
         with self._buffer.snapshot() as buffer:  # Views, since a copy might not fit in memory.
-            return super()._state() | own | {"buffer": buffer, "seconds": self._seconds}
+            return super()._state() | own | {"buffer": buffer}
 
     def _restore(self, state: dict[str, Any]) -> None:
         super()._restore(state)
@@ -109,7 +99,6 @@ class SelfPlay(Experience):
         self._buffer.load_state_dict(state["buffer"])
         self._send("load_state_dict", state["tables"])
         self._receive()
-        self._seconds, self._tick = state["seconds"], time.monotonic()
 
     def _close(self) -> None:
         if self._workers:

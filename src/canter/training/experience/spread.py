@@ -74,8 +74,8 @@ class RayEnvs(Envs):
         if options:
             raise UsageError(f"Ray actors cannot explore with {', '.join(options)}. Train without --ray.")
         self._ray.policy.load_state_dict(self._present_policy().state_dict())
-        frames, parts = self.frames, [self._receive() for _ in range(self._settings.workers)]
-        self._progress = frames / self._total()
+        progress, parts = self.progress, [self._receive() for _ in range(self._settings.workers)]
+        self._progress = progress
         batch = {key: np.concatenate([part[key] for part in parts]) for key in parts[0]}
         if moments := self._moments.get("observation"):
             moments.update(batch["observation"].reshape(-1, *moments.shape))

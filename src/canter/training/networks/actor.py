@@ -10,7 +10,7 @@ from canter.core.errors import UsageError
 from canter.core.record import Record
 from canter.training.networks.acting import Outputs
 from canter.training.networks.heads import CategoricalHead, Head, QValueHead, _Function
-from canter.training.networks.layers import Torso, make_mlp
+from canter.training.networks.layers import Torso, make_mlp, make_normalized_mlp
 from canter.training.networks.parts import PartsHead
 
 # Kept beside the actor that last asked, and not in it, since a copy of an actor must not run the original.
@@ -26,15 +26,29 @@ class Actor(nn.Module):
         head: says what the output means, such as `CategoricalHead()`. It gets the hidden layers.
         orthogonal: start as policy gradients like it, with orthogonal weights and an output near 0.
         layer_norm: put a layer norm before each activation of the head.
+        rms_norm: put an RMS norm without weights there instead, and in the `Critics` that are built on this actor.
+        light_convolutions: read images with the network of Mnih et al. (2013), for a third of the arithmetic.
 
     Attributes:
         width: the number of features that the head reads.
     """
 
     def __init__(
-        self, settings: Any, interface: Any, head: Head, *, orthogonal: bool = False, layer_norm: bool = False
+        self,
+        settings: Any,
+        interface: Any,
+        head: Head,
+        *,
+        orthogonal: bool = False,
+        layer_norm: bool = False,
+        rms_norm: bool = False,
+        light_convolutions: bool = False,
     ) -> None:
         super().__init__()
+        if rms_norm and (orthogonal or layer_norm):
+            raise UsageError(
+                "rms_norm has a start of its own, and goes with neither orthogonal nor layer_norm."
+            )
         if interface.in_parts and not isinstance(head, PartsHead):
             raise UsageError(
                 f"A {type(head).__name__} cannot give an action in parts. Use policy_head(settings, interface), "
@@ -46,7 +60,7 @@ class Actor(nn.Module):
             )
         self._interface, self._input_keys = interface, list(interface.features.keys)
         has_torso = settings.network is not None or interface.features.keys != ["observation"]
-        self.torso = Torso(interface, settings.network) if has_torso else None
+        self.torso = Torso(interface, settings.network, light_convolutions) if has_torso else None
         self.width = self.torso.out_features if self.torso else interface.features.vector_size
         self._key = "encoded" if self.torso else "observation"  # Where a loss finds the head's input.
         self.memory = None
@@ -58,7 +72,11 @@ class Actor(nn.Module):
             self._input_keys.append("recurrent_state")
         head._actions = interface.actions.size
         outputs = head._fit_to(self, interface.actions.size)
-        self.head = head.extend(make_mlp(self.width, outputs, settings, 0.01 * orthogonal, layer_norm))
+        self._rms_norm = rms_norm
+        if rms_norm:
+            self.head = head.extend(make_normalized_mlp(self.width, outputs, settings))
+        else:
+            self.head = head.extend(make_mlp(self.width, outputs, settings, 0.01 * orthogonal, layer_norm))
         self.to(settings.device)
 
     def features(self, step: Any) -> Tensor:

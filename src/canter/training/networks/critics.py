@@ -5,11 +5,12 @@ from typing import Any
 from tensordict.nn import TensorDictSequential
 from torch import Tensor, nn
 
+from canter.core.errors import UsageError
 from canter.modules import ValueOperator
 from canter.modules.mlp import LayerStack
 from canter.objectives.ensemble import Ensemble, ListEnsemble, StackedEnsemble
 from canter.training.networks.actor import Actor
-from canter.training.networks.layers import make_mlp
+from canter.training.networks.layers import make_mlp, make_normalized_mlp
 
 
 class Critic(LayerStack):
@@ -35,15 +36,26 @@ class Critic(LayerStack):
 
 
 class Critics(nn.Module):
-    """`count` networks that each value one continuous action, or all discrete ones at once."""
+    """`count` networks that each value one continuous action, or all discrete ones at once.
 
-    def __init__(self, settings: Any, actor: Actor, count: int) -> None:
+    Args:
+        bins: for a continuous action, give this many logits in place of one value.
+    """
+
+    def __init__(self, settings: Any, actor: Actor, count: int, *, bins: int = 1) -> None:
         super().__init__()
         actions = actor._interface.actions
-        inputs, outputs = (actor.width, actions.size) if actions.discrete else (actor.width + actions.size, 1)
+        if actions.discrete and bins != 1:
+            raise UsageError(
+                "Critics have bins for continuous actions alone. For discrete ones, use a BinnedQHead."
+            )
+        inputs, outputs = (
+            (actor.width, actions.size) if actions.discrete else (actor.width + actions.size, bins)
+        )
+        make = make_normalized_mlp if actor._rms_norm else make_mlp
         keys = ([actor._key], ["action_value"]) if actions.discrete else ([actor._key, "action"],)
         members = [
-            _on_trunk(actor, ValueOperator(make_mlp(inputs, outputs, settings), *keys)) for _ in range(count)
+            _on_trunk(actor, ValueOperator(make(inputs, outputs, settings), *keys)) for _ in range(count)
         ]
         self.ensemble: Any = (StackedEnsemble if count > 1 else ListEnsemble)(members).to(settings.device)
 

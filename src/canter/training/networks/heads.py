@@ -177,7 +177,7 @@ class QValueHead(Head):
     def _module(self, key: str, masked: bool) -> Any:
         from canter.modules import QValueActor
 
-        layers = self._then(_dueling_values) if self._dueling else nn.Sequential(*self)
+        layers = self._then(dueling_values) if self._dueling else nn.Sequential(*self)
         mask_key = "action_mask" if masked else None
         return QValueActor(layers, in_keys=[key], action_space="categorical", action_mask_key=mask_key)
 
@@ -204,10 +204,11 @@ def _best_legal(scores: Tensor, mask: Tensor | None) -> Tensor:
     return (scores if mask is None else scores.masked_fill(~mask, -torch.inf)).argmax(-1)
 
 
-def _dueling_values(output: Tensor) -> Tensor:
+def dueling_values(output: Tensor, dim: int = -1) -> Tensor:
     """Q = V + A − mean A (Wang et al., 2016)."""
-    advantage, value = output[..., :-1], output[..., -1:]
-    return advantage + (value - advantage.mean(-1, keepdim=True))
+    actions = output.shape[dim] - 1
+    advantage, value = output.narrow(dim, 0, actions), output.narrow(dim, actions, 1)
+    return advantage + (value - advantage.mean(dim, keepdim=True))
 
 
 def _loc_and_scale(output: Tensor) -> tuple[Tensor, Tensor]:

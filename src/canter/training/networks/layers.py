@@ -25,7 +25,7 @@ class Torso(nn.Module):
 
     dtype = torch.float32  # Of the weights.
 
-    def __init__(self, interface: Interface, network: Any) -> None:
+    def __init__(self, interface: Interface, network: Any, is_light: bool = False) -> None:
         super().__init__()
         features = interface.features
         self.in_keys = features.keys
@@ -36,7 +36,7 @@ class Torso(nn.Module):
         self.own = None if network is None else users_module(network, interface)
         self._as_observed = AsObserved(interface) if interface.by_key else None
         self.encoders = nn.ModuleList(
-            _encoder(shape, features.vector_size) for shape in self._shapes if network is None
+            _encoder(shape, features.vector_size, is_light) for shape in self._shapes if network is None
         )
         dtypes = [features.dtypes[key] for key in self.in_keys]
         examples = [
@@ -112,19 +112,33 @@ def make_mlp(
     return mlp
 
 
-def _encoder(shape: tuple[int, ...], vector_size: int) -> nn.Module:
+def make_normalized_mlp(inputs: int, outputs: int, settings: Any) -> MLP:
+    """With an RMS norm, which has no weights, before each activation. Its output starts small."""
+    hidden = list(settings.hidden)
+    norms = [{"normalized_shape": width, "eps": 1e-6, "elementwise_affine": False} for width in hidden]
+    activation = _ACTIVATIONS[settings.activation]
+    mlp = MLP(inputs, outputs, None, hidden, activation, norm_class=nn.RMSNorm, norm_kwargs=norms)
+    with torch.no_grad():
+        mlp[-1].weight.mul_(0.1)
+        mlp[-1].bias.zero_()
+    return mlp
+
+
+def _encoder(shape: tuple[int, ...], vector_size: int, is_light: bool) -> nn.Module:
     """For a vector, for entities or for an image, which differ in their dimensions."""
     if len(shape) == 1:
         return nn.Identity()
-    return SetEncoder(shape[1], vector_size) if len(shape) == 2 else _image_encoder(shape)
+    return SetEncoder(shape[1], vector_size) if len(shape) == 2 else _image_encoder(shape, is_light)
 
 
-def _image_encoder(shape: tuple[int, ...]) -> nn.Module:
-    """The network of Mnih et al. (2015), or a lighter one for an image too small for it."""
-    if min(shape[1:]) >= _SMALLEST_FOR_ATARI_NET:
-        channels, kernels, strides, width = [32, 64, 64], [8, 4, 3], [4, 2, 1], 512
-    else:
+def _image_encoder(shape: tuple[int, ...], is_light: bool) -> nn.Module:
+    """The network of Mnih et al. (2015), their lighter one of 2013, or one for an image too small for those."""
+    if min(shape[1:]) < _SMALLEST_FOR_ATARI_NET:
         channels, kernels, strides, width = [16, 32], [3, 3], [1, 2], 128
+    elif is_light:
+        channels, kernels, strides, width = [16, 32], [8, 4], [4, 2], 256
+    else:
+        channels, kernels, strides, width = [32, 64, 64], [8, 4, 3], [4, 2, 1], 512
     convolutions = ConvNet(shape[0], None, channels, kernels, strides, activation_class=nn.ReLU)
     with torch.no_grad():
         encoder = nn.Sequential(

@@ -1,9 +1,9 @@
 """The settings that every algorithm has, and those of every algorithm that acts in an env."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any, Literal, Self
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Literal, Self
 
 from canter.core.errors import UsageError
 from canter.core.options import flag, options_of, setting
@@ -13,8 +13,16 @@ from canter.core.options import flag, options_of, setting
 class RunSettings:
     """The settings of every algorithm. A subclass is a frozen dataclass too, and each of its fields is a flag."""
 
+    _LENGTHS: ClassVar[tuple[str, ...]] = (
+        "frames",
+        "minutes",
+    )  # A run has one of them, and the others are None.
+
     seed: int = setting(0, "fixes every random stream", at_least=0, below=2**63)
-    frames: int = setting(1_000_000, "env steps to train for, rounded up to whole batches", at_least=1)
+    frames: int | None = setting(1_000_000, "env steps to train for, rounded up to whole batches", at_least=1)
+    minutes: float | None = setting(
+        None, "train for this long by the clock instead; schedules stretch over it", above=0
+    )
     env_args: dict[str, Any] = setting({}, "KEY=VALUE arguments of the env's constructor")
     preset: bool = setting(True, "start from the settings tuned for this env, if there are any")
     init_from: str | None = setting(None, "a run whose networks and normalisers to start from")
@@ -49,15 +57,27 @@ class RunSettings:
         """These settings, changed so that none contradicts another. Raise for those that the user has `given`."""
         return self
 
+    def refuse_changed(self, names: Iterable[str], message: str) -> None:
+        """Raise a `UsageError` if one of these settings is not at its default. Its flag fills the `{}` of `message`."""
+        for name in names:
+            if getattr(self, name) != getattr(type(self), name):
+                raise UsageError(message.format(flag(name)))
+
+    def _with_one_length(self, given: Mapping[str, Any]) -> Self:
+        """One that the user has `given` beats that of a preset or a default."""
+        lengths = [name for name in self._LENGTHS if given.get(name)]
+        if len(lengths) > 1:
+            raise UsageError(f"Give {flag(lengths[1])} or {flag(lengths[0])}, not both.")
+        if not (lengths := lengths or [name for name in self._LENGTHS if getattr(self, name)]):
+            raise UsageError(f"Say how long to train, with --minutes or {flag(self._LENGTHS[0])}.")
+        unset: Any = {name: None for name in self._LENGTHS if name != lengths[0]}
+        return replace(self, **unset)
+
     def _lengthened(self, **lengths: Any) -> dict[str, Any]:
         """The settings to change so that the run lasts for that many `frames`, or `minutes`."""
-        options = options_of(type(self))
-        for name in lengths.keys() - options.keys():
-            raise UsageError(f"This run's length is not set by {flag(name)}. Use --frames.")
-        if len(lengths) > 1:
-            raise UsageError("Give --minutes or --frames, not both.")
-        unset = dict.fromkeys(["frames", "minutes"] * ("minutes" in options))
-        return unset | {name: options[name].read(length) for name, length in lengths.items()}
+        read = {name: options_of(type(self))[name].read(length) for name, length in lengths.items()}
+        changed = replace(self, **dict.fromkeys(self._LENGTHS) | read)._with_one_length(read)
+        return {name: getattr(changed, name) for name in self._LENGTHS}
 
 
 @dataclass(frozen=True, kw_only=True)

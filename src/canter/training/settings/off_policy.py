@@ -8,7 +8,7 @@ from typing import Any, Literal, Self
 
 from canter.core.errors import UsageError
 from canter.core.memory import memory_limit
-from canter.core.options import flag, setting
+from canter.core.options import setting
 from canter.training.settings.base import EnvSettings
 
 ROUNDING = 1e-6  # So that 100 frames at 0.29 make 29 updates.
@@ -41,7 +41,10 @@ class _ReplaySettings(EnvSettings):
 class OffPolicySettings(_ReplaySettings):
     """For an algorithm that learns from a `Replay`."""
 
-    frames: int = 100_000
+    frames: int | None = 100_000
+    reward_scale: Literal["deviation", "peak"] = setting(
+        "deviation", "what --normalize-rewards divides by: that of the discounted return so far"
+    )
     warmup_frames: int = setting(1000, "frames of random actions before the first update", at_least=0)
     warmup_hold: int = setting(
         1, "steps for which each of those random actions is kept, to get further from the start", at_least=1
@@ -81,7 +84,9 @@ class OffPolicySettings(_ReplaySettings):
                 f"--batch-size {self.batch_size} is more than the {self.buffer_size} steps that the "
                 "buffer holds. Lower it, or raise --buffer-size."
             )
-        if self.warmup_frames >= self.frames:
+        if not self.normalize_rewards:
+            self.refuse_changed(["reward_scale"], "{} needs --normalize-rewards.")
+        if self.frames and self.warmup_frames >= self.frames:
             if "warmup_frames" not in given:
                 return replace(self, warmup_frames=self.frames // 2)
             warnings.warn(
@@ -95,7 +100,7 @@ class OffPolicySettings(_ReplaySettings):
 
     def _rows_kept(self) -> int:
         batch = self.num_envs * self._steps_per_batch()
-        return min(self.buffer_size, math.ceil(self.frames / batch) * batch)
+        return min(self.buffer_size, math.ceil((self.frames or self.buffer_size) / batch) * batch)
 
     def _memory_needed(self, interface: Any) -> tuple[int, str]:
         from canter.training.buffer import bytes_per_row
@@ -110,8 +115,12 @@ class OffPolicySettings(_ReplaySettings):
 class OfflineSettings(_ReplaySettings):
     """For an algorithm that learns from a `Dataset`."""
 
-    updates: int = setting(100_000, "updates to train for; the --*-every settings count them too", at_least=1)
-    frames: int | None = setting(None, "offline, another name for --updates", at_least=1)  # type: ignore[assignment]
+    _LENGTHS = "updates", "frames", "minutes"
+
+    updates: int | None = setting(
+        100_000, "updates to train for; the --*-every settings count them too", at_least=1
+    )
+    frames: int | None = setting(None, "offline, another name for --updates", at_least=1)
     hidden: tuple[int, ...] = (256, 256)
     lr: float = 3e-4
     batch_size: int = setting(256, "steps of the dataset in one update", at_least=1)
@@ -133,19 +142,16 @@ class OfflineSettings(_ReplaySettings):
         return defaults
 
     def reconciled(self, given: Mapping[str, Any]) -> Self:
-        for name in ("num_envs", "workers"):
-            if getattr(self, name) != getattr(type(self), name):
-                raise UsageError(f"An offline run steps no envs: leave out {flag(name)}.")
-        if self.frames is None:
-            return self
-        if given.get("updates", self.frames) != self.frames:
-            raise UsageError("--updates sets the length of an offline run: leave out --frames.")
-        return replace(self, updates=self.frames, frames=None)
+        self.refuse_changed(["num_envs", "workers"], "An offline run steps no envs: leave out {}.")
+        return self
 
-    def _lengthened(self, **lengths: Any) -> dict[str, Any]:
-        return super()._lengthened(
-            **{"updates" if name == "frames" else name: n for name, n in lengths.items()}
-        )
+    def _with_one_length(self, given: Mapping[str, Any]) -> Self:
+        if self.frames is None:
+            return super()._with_one_length(given)
+        if given.get("updates") not in (None, self.frames):
+            raise UsageError("--updates sets the length of an offline run: leave out --frames.")
+        renamed = {"updates": self.frames, "frames": None}
+        return replace(self, **renamed)._with_one_length({**given, **renamed})  # type: ignore[arg-type]
 
 
 @dataclass(frozen=True, kw_only=True)

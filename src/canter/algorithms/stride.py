@@ -1,0 +1,118 @@
+"""stride: canter's own off-policy algorithm, which is meant to learn an env with no tuning."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, Self
+
+from canter import modules, objectives, training
+from canter.training import Actor, Algorithm, Envs, OffPolicySettings, UsageError, setting
+
+_OF_ACTORS = "actor_lr", "num_critics", "pessimism", "policy_delay", "alpha", "target_entropy"
+
+
+@dataclass(frozen=True, kw_only=True)
+class StrideSettings(OffPolicySettings):
+    """The settings of `Stride`."""
+
+    hidden: tuple[int, ...] = (128, 128)
+    lr: float = 2e-3
+    lr_schedule: Literal["constant", "linear"] = "linear"
+    n_step: int = 3
+    tau: float = 0.02
+    reward_scale: Literal["deviation", "peak"] = "peak"
+    bins: int = setting(48, "bins over which a critic spreads a value", at_least=8, at_most=1024)
+    value_limit: float = setting(
+        1.5, "the value of the outermost bins, in rewards as they are learned", above=0
+    )
+    noise_hold: int = setting(16, "most steps for which exploring noise is kept", at_least=1, at_most=10**6)
+
+    actor_lr: float | None = setting(None, "continuous: the actor's learning rate; by default --lr", above=0)
+    num_critics: int = setting(2, "continuous: how many critics to train", at_least=1, at_most=100)
+    pessimism: float = setting(
+        0.5, "continuous: 0 takes the mean of the critics, and 1 the least", at_least=0, at_most=1
+    )
+    policy_delay: int = setting(2, "continuous: updates of the critics for each of the actor", at_least=1)
+    alpha: float = setting(0.002, "continuous: first weight of the entropy", above=0)
+    target_entropy: float | None = setting(
+        None, "continuous: entropy to hold the policy at; by default that of a deviation of 0.15"
+    )
+    final_epsilon: float = setting(0.02, "discrete: last share of random actions", at_least=0, at_most=1)
+    exploration: float = setting(0.2, "discrete: share of the run over which that falls from 1", above=0)
+
+    @classmethod
+    def defaults_for(cls, interface: Any) -> dict[str, Any]:
+        defaults = super().defaults_for(interface) | {"normalize_rewards": True}
+        if interface.discrete:
+            defaults |= {"noise_hold": 64, "updates_per_frame": 0.25, "batch_size": 64}
+        if interface.has_images:
+            defaults |= {"hidden": (128,), "batch_size": 32, "lr": 5e-4, "target_every": 4}
+        return defaults | {"warmup_frames": 5000, "exploration": 0.1} if interface.atari else defaults
+
+    def reconciled(self, given: Mapping[str, Any]) -> Self:
+        self.refuse_changed(["loss_function", "warmup_hold"], "stride has no use for {}. Leave it out.")
+        if not (self.normalize_rewards and self.reward_scale == "peak") and "value_limit" not in given:
+            raise UsageError(
+                "Rewards that are not scaled by their peak need a --value-limit above any return."
+            )
+        return super().reconciled(given)
+
+
+class Stride(Algorithm):
+    """Normalised networks learn values by classification. With discrete actions, the critic itself acts."""
+
+    Settings, actions = StrideSettings, ("discrete", "continuous")
+
+    def __init__(self, settings: StrideSettings, experience: Envs) -> None:
+        super().__init__(settings, experience)
+        self.actor = self.make_actor(settings, experience.interface)
+        self.discrete, self.critics, groups = experience.interface.discrete, None, {}
+        unused = _OF_ACTORS if self.discrete else ("final_epsilon", "exploration")
+        settings.refuse_changed(
+            unused, f"{{}} is not for this env's {experience.interface.actions.kind} actions."
+        )
+        if not self.discrete:
+            self.critics = training.Critics(settings, self.actor, settings.num_critics, bins=settings.bins)
+        unit_norms = training.UnitNorms(self.actor, self.critics or self.actor)
+        self.loss = training.Loss(self.make_loss(), settings.device)
+        if not self.discrete:
+            groups["actor"] = self.actor.head_parameters(), settings.actor_lr
+            groups["alpha"] = [self.loss.base.log_alpha], None
+        targets = objectives.SoftUpdate(self.loss.base, tau=settings.tau)
+        self.learner = training.Learner(
+            self, self.loss, groups=groups, targets=targets, constraint=unit_norms
+        )
+        self.replay = training.Replay(experience, self.actor, squared_errors=False, random_warmup=False)
+
+    @classmethod
+    def make_actor(cls, settings: Any, interface: Any) -> Actor:
+        head: Any = training.LastingSquashedHead(settings.noise_hold)
+        if interface.discrete:
+            bins = modules.ValueBins(settings.bins, settings.value_limit)
+            head = training.BinnedQHead(bins, settings.final_epsilon, settings.noise_hold)
+        return Actor(settings, interface, head, rms_norm=True, light_convolutions=True)
+
+    def make_loss(self) -> Any:
+        settings, bins = self.settings, modules.ValueBins(self.settings.bins, self.settings.value_limit)
+        if self.critics is None:
+            loss = objectives.DiscreteStrideLoss(self.actor.module(), bins=bins)
+            return loss.make_value_estimator(gamma=settings.gamma)
+        return objectives.StrideLoss(
+            self.actor.module(trains_torso=False),
+            self.critics.module(),
+            bins=bins,
+            pessimism=settings.pessimism,
+            alpha_init=settings.alpha,
+            target_entropy="auto" if settings.target_entropy is None else settings.target_entropy,
+        ).make_value_estimator(gamma=settings.gamma)
+
+    def advance(self) -> dict[str, float]:
+        options = {"epsilon": self._epsilon()} if self.discrete else {}
+        self.replay.collect(**options)
+        for batch in self.replay.due():
+            waits = not self.discrete and (self.updates + 1) % self.settings.policy_delay
+            self.replay.prioritize(self.learner.step(batch, hold=["actor"] if waits else []))
+        return self.learner.figures() | self.replay.figures() | options
+
+    def _epsilon(self) -> float:
+        share = min(self.experience.progress / self.settings.exploration, 1.0)
+        return 1 - share * (1 - self.settings.final_epsilon)

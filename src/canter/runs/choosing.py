@@ -1,0 +1,128 @@
+"""`canter train auto`: chooses an algorithm and its settings from what ENV is. It never goes by a name."""
+
+import math
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from canter.algorithms import _AUTO
+from canter.core.arguments import merged
+from canter.core.options import flag, options_of
+from canter.core.process_streams import private_streams
+from canter.core.ranks import rank_count
+from canter.runs.catalogue import algorithm_class
+from canter.runs.config import peek_at_config_file
+from canter.runs.folder import RunFolder
+from canter.sources.base import Env
+from canter.sources.envs.datasets import open_source
+from canter.sources.envs.source import EnvSource
+from canter.sources.reader import READER, Reader
+from canter.sources.user_code import WrongFamilyError, is_game
+from canter.training import RunSettings
+
+_FAMILIES = {
+    "alphazero": "a board game",
+    "mappo": "a team of agents",
+    "grpo": "a file of prompts",
+    "iql": "a dataset",
+}
+_MOST_VALUED_OPTIONS = 32  # stride's last layer has a row of bins for each.
+_UPDATES, _UPDATES_IN_A_FREE_ENV = 100_000, 25_000  # Past these, a longer run spends frames alone.
+_FRAMES_IN_A_FREE_ENV = 400_000
+_EPISODES_OF_EACH_ENV = 25  # At least, or the first policies would fill too much of the run.
+_USUAL_TIME_LIMIT = 1000
+
+
+class Choice(NamedTuple):
+    algorithm: str
+    reason: str
+
+
+def choose_algorithm(env: Env, settings: Mapping[str, Any], config: Path | None) -> Choice:
+    """The user's `settings` are not read yet. If another algorithm has all of them and the best has not, it wins."""
+    named, in_file = peek_at_config_file(config) if config else (None, {})
+    if named not in (None, _AUTO):
+        return Choice(named, f"{config} is for it")
+    layers = [
+        {name.strip().replace("-", "_"): value for name, value in each.items()}
+        for each in (in_file, settings)
+    ]
+    given, common = layers[0] | layers[1], options_of(RunSettings)
+    if origin := common["init_from"].read(given.get("init_from")):
+        return Choice(RunFolder(origin).read_config().algorithm, "the run of --init-from was trained by it")
+    env_args = merged(*(common["env_args"].read(layer.get("env_args", {})) for layer in layers))
+    best, other = _candidates(env, env_args)
+    if other and (lacking := _lacking(best.algorithm, given)) and not _lacking(other, given):
+        return Choice(other, f"{best.algorithm} has no {flag(lacking[0])}")
+    return best
+
+
+def choose_settings(algorithm: str, source: Any, given: Mapping[str, Any]) -> dict[str, Any]:
+    """What differs from the algorithm's defaults for these spaces. `given` has been read, and goes over it."""
+    if algorithm != "stride":
+        return {"preset": False}
+    assert isinstance(source, EnvSource)
+    interface, kind = source.interface, algorithm_class(algorithm).Settings
+    plain = kind(**source.defaults(kind))
+    is_free = source.is_compiled and not given.get("workers") and not interface.has_images
+    frames = given.get("frames") or (_FRAMES_IN_A_FREE_ENV if is_free else plain.frames)
+    updates = _UPDATES_IN_A_FREE_ENV if is_free else _UPDATES
+    rate = min(plain.updates_per_frame, max(updates / frames, 1 / 32 if is_free else 1 / 4))
+    rate = given.get("updates_per_frame", rate)
+    limit = min(source.time_limit or _USUAL_TIME_LIMIT, _USUAL_TIME_LIMIT)
+    # Side by side, envs share one call of the network. That pays where the env is cheap beside it.
+    wanted = math.ceil(1 / rate) if is_free else 4 if interface.has_images else 1
+    envs = max(min(wanted, frames // (_EPISODES_OF_EACH_ENV * limit)), given.get("workers", 0), 1)
+    chosen = {"preset": False, "num_envs": envs, "updates_per_frame": rate}
+    return chosen if given.get("minutes") else chosen | {"frames": frames}
+
+
+def explanation(choice: Choice, settings: Any, source: Any) -> str:
+    text = f"auto chose {choice.algorithm}, since {choice.reason}."
+    if choice.algorithm != "stride":
+        return text
+    cost = "compiled, so frames are cheap" if source.is_compiled else "not compiled, so frames are dear"
+    limit = f"at most {source.time_limit:,} steps" if source.time_limit else "no known limit"
+    return (
+        f"{text} The env is {cost}, and an episode has {limit}: {settings.num_envs} env(s), and "
+        f"{settings.updates_per_frame:.3g} updates a frame."
+    )
+
+
+def _candidates(env: Env, arguments: Mapping[str, Any]) -> tuple[Choice, str | None]:
+    """The best algorithm for it, and perhaps another that can learn it."""
+    if is_game(env):
+        return _of_family("alphazero"), None
+    if str(env).lower().endswith(".jsonl"):
+        return _of_family("grpo"), None
+    try:
+        with private_streams(), warnings.catch_warnings(action="ignore"):  # The run's own source will warn.
+            source = open_source(
+                env, {"env_args": arguments, "action_mask": False, READER: Reader("evaluate")}
+            )
+    except WrongFamilyError as error:
+        return _of_family(error.algorithm), None
+    if source.offline:
+        return _of_family("iql"), "cql"
+    actions = source.interface.actions
+    options = math.prod(actions.counts)
+    if actions.counts and actions.numbers:
+        return Choice("ppo", "an action has both choices and numbers"), None
+    if options > _MOST_VALUED_OPTIONS:
+        return Choice("ppo", f"there are more than {_MOST_VALUED_OPTIONS} actions to choose from"), None
+    if actions.kind == "unbounded continuous":
+        return Choice("ppo", "the actions have no bounds"), None
+    if rank_count() > 1:
+        return Choice("ppo", "it trains under torchrun"), None
+    kind = f"one of {options} choices" if actions.counts else f"{actions.numbers} bounded number(s)"
+    return Choice("stride", f"an action is {kind}"), "ppo"
+
+
+def _of_family(algorithm: str) -> Choice:
+    return Choice(algorithm, f"ENV is {_FAMILIES[algorithm]}")
+
+
+def _lacking(algorithm: str, given: Mapping[str, Any]) -> list[str]:
+    options = options_of(algorithm_class(algorithm).Settings)
+    return [name for name in given if name not in options]
