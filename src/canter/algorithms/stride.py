@@ -1,5 +1,6 @@
 """stride: canter's own off-policy algorithm, which is meant to learn an env with no tuning."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, Self
@@ -8,6 +9,7 @@ from canter import modules, objectives, training
 from canter.training import Actor, Algorithm, Envs, OffPolicySettings, UsageError, setting
 
 _OF_ACTORS = "actor_lr", "num_critics", "pessimism", "policy_delay", "alpha", "target_entropy"
+_STEPS_IN_A_TURN = 400
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,7 +39,7 @@ class StrideSettings(OffPolicySettings):
         None, "continuous: entropy to hold the policy at; by default that of a deviation of 0.15"
     )
     final_epsilon: float = setting(0.02, "discrete: last share of random actions", at_least=0, at_most=1)
-    exploration: float = setting(0.2, "discrete: share of the run over which that falls from 1", above=0)
+    exploration: float = setting(0.1, "discrete: share of the run over which that falls from 1", above=0)
 
     @classmethod
     def defaults_for(cls, interface: Any) -> dict[str, Any]:
@@ -46,7 +48,7 @@ class StrideSettings(OffPolicySettings):
             defaults |= {"noise_hold": 64, "updates_per_frame": 0.25, "batch_size": 64}
         if interface.has_images:
             defaults |= {"hidden": (128,), "batch_size": 32, "lr": 5e-4, "target_every": 4}
-        return defaults | {"warmup_frames": 5000, "exploration": 0.1} if interface.atari else defaults
+        return defaults | {"warmup_frames": 5000, "lr": 3e-4} if interface.atari else defaults
 
     def reconciled(self, given: Mapping[str, Any]) -> Self:
         self.refuse_changed(["loss_function", "warmup_hold"], "stride has no use for {}. Leave it out.")
@@ -66,6 +68,7 @@ class Stride(Algorithm):
         super().__init__(settings, experience)
         self.actor = self.make_actor(settings, experience.interface)
         self.discrete, self.critics, groups = experience.interface.discrete, None, {}
+        self.has_signal, self.searched, self.least_reward, self.most_reward = False, 0.0, math.inf, -math.inf
         unused = _OF_ACTORS if self.discrete else ("final_epsilon", "exploration")
         settings.refuse_changed(
             unused, f"{{}} is not for this env's {experience.interface.actions.kind} actions."
@@ -107,12 +110,27 @@ class Stride(Algorithm):
 
     def advance(self) -> dict[str, float]:
         options = {"epsilon": self._epsilon()} if self.discrete else {}
-        self.replay.collect(**options)
+        steps = self.replay.collect(**options, **{"longest": self._longest_hold()} if self.discrete else {})
+        if self.discrete and not self.has_signal:
+            self._look_for_signal(steps)
         for batch in self.replay.due():
             waits = not self.discrete and (self.updates + 1) % self.settings.policy_delay
             self.replay.prioritize(self.learner.step(batch, hold=["actor"] if waits else []))
         return self.learner.figures() | self.replay.figures() | options
 
+    def _look_for_signal(self, steps: Any) -> None:
+        """Until a reward differs or an episode terminates, all actions look alike, and greed would gain nothing."""
+        rewards, self.searched = steps["next", "reward"], self.experience.progress
+        self.least_reward = min(self.least_reward, float(rewards.min()))
+        self.most_reward = max(self.most_reward, float(rewards.max()))
+        has_differed = self.least_reward < self.most_reward or steps["next", "terminated"].any()
+        self.has_signal = bool(has_differed or self.searched > 0.5)
+
+    def _longest_hold(self) -> int:
+        """Held actions gather momentum, and single ones solve puzzles. So they take turns."""
+        turn = self.experience.frames // (self.settings.num_envs * _STEPS_IN_A_TURN)
+        return 1 if turn % 2 else self.settings.noise_hold
+
     def _epsilon(self) -> float:
-        share = min(self.experience.progress / self.settings.exploration, 1.0)
+        share = min(max(self.experience.progress - self.searched, 0) / self.settings.exploration, 1.0)
         return 1 - share * (1 - self.settings.final_epsilon)

@@ -29,6 +29,7 @@ _FAMILIES = {
 }
 _MOST_VALUED_OPTIONS = 32  # stride's last layer has a row of bins for each.
 _UPDATES, _UPDATES_IN_A_FREE_ENV = 100_000, 25_000  # Past these, a longer run spends frames alone.
+_UPDATES_IN_A_SHORT_RUN = 10_000
 _FRAMES_IN_A_FREE_ENV = 400_000
 _EPISODES_OF_EACH_ENV = 25  # At least, or the first policies would fill too much of the run.
 _USUAL_TIME_LIMIT = 1000
@@ -69,12 +70,14 @@ def choose_settings(algorithm: str, source: Any, given: Mapping[str, Any]) -> di
     frames = given.get("frames") or (_FRAMES_IN_A_FREE_ENV if is_free else plain.frames)
     updates = _UPDATES_IN_A_FREE_ENV if is_free else _UPDATES
     rate = min(plain.updates_per_frame, max(updates / frames, 1 / 32 if is_free else 1 / 4))
+    rate *= min(max(_UPDATES_IN_A_SHORT_RUN / frames, 1), 2)
     rate = given.get("updates_per_frame", rate)
     limit = min(source.time_limit or _USUAL_TIME_LIMIT, _USUAL_TIME_LIMIT)
     # Side by side, envs share one call of the network. That pays where the env is cheap beside it.
     wanted = math.ceil(1 / rate) if is_free else 4 if interface.has_images else 1
     envs = max(min(wanted, frames // (_EPISODES_OF_EACH_ENV * limit)), given.get("workers", 0), 1)
     chosen = {"preset": False, "num_envs": envs, "updates_per_frame": rate}
+    chosen["warmup_frames"] = min(max(3 * limit, plain.warmup_frames), frames // 5)
     return chosen if given.get("minutes") else chosen | {"frames": frames}
 
 

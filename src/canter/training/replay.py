@@ -48,8 +48,11 @@ class Replay:
             }
         self._allocate(settings._rows_kept())
 
-    def collect(self, **options: Any) -> None:
-        """Take the next few steps and keep them: at random in the warm-up, and then as `Envs.collect` does."""
+    def collect(self, **options: Any) -> Record:
+        """Take the next few steps and keep them: at random in the warm-up, and then as `Envs.collect` does.
+
+        Returns them as they are kept, not normalised, in arrays that the next call may refill.
+        """
         envs, settings = self._envs, self._settings
         batch = envs._roll_out(options, self._act_at_random if envs.frames < self._random_frames else None)
         if batch is not self._batch or envs._restarts != self._restarts:
@@ -58,6 +61,7 @@ class Replay:
             if settings.n_step > 1:  # No return may span episodes that were lost.
                 self._steps[TRAJ_IDS] = np.full(batch[DONE].shape[1::-1], envs._restarts, np.int32).T
         self._buffer.keep(self._steps)
+        return self._steps
 
     def due(self) -> Iterator[Record]:
         """The batches that the frames so far have earned, each drawn when it is asked for."""

@@ -33,7 +33,8 @@ class BinnedQHead(QValueHead):
     """Gives logits over `bins` for each action's advantage and then for the state, which are summed as in dueling.
 
     It explores as a `QValueHead` does, but keeps each choice of whether and how to for up to `longest` steps: k or
-    more with the chance 1/k (Dabney et al., 2021). Its module writes "action_logits".
+    more with the chance 1/k (Dabney et al., 2021). `collect` may be given another `longest`, as well as `epsilon`.
+    Its module writes "action_logits".
     """
 
     def __init__(self, bins: ValueBins, epsilon: float, longest: int = 1) -> None:
@@ -53,8 +54,9 @@ class BinnedQHead(QValueHead):
     def _carried(self) -> dict[str, int]:
         return {"noise": self._actions + 2}
 
-    def _draw(self, output: Tensor, step: Record, epsilon: Any = None) -> Record:
-        noise, carried = _lasting(step["random"][:, 1:], step["random"][:, :1], step, vars(self)["_longest"])
+    def _draw(self, output: Tensor, step: Record, epsilon: Any = None, longest: Any = None) -> Record:
+        longest = vars(self)["_longest"] if longest is None else longest
+        noise, carried = _lasting(step["random"][:, 1:], step["random"][:, :1], step, longest)
         return super()._draw(self._values(output), step | {"random": noise}, epsilon) | carried
 
     def _module(self, key: str, masked: bool) -> Any:
@@ -72,7 +74,7 @@ class _Dueling(nn.Module):
         return dueling_values(output, -2)
 
 
-def _lasting(fresh: Tensor, uniform: Tensor, step: Record, longest: int) -> tuple[Tensor, Record]:
+def _lasting(fresh: Tensor, uniform: Tensor, step: Record, longest: Any) -> tuple[Tensor, Record]:
     """The noise of this step, and for the next one that noise with the number of steps that it still has."""
     drawn = torch.cat([fresh, uniform.clamp(min=1 / (longest + 0.5)).reciprocal().floor()], -1)
     kept = (
