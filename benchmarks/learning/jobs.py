@@ -54,7 +54,9 @@ def run_job(job: tuple[Row, int]) -> tuple[Row, int, dict]:
     finally:
         result["seconds"] = round(result["seconds"] + time.process_time() - start, 1)
         result_file.write_text(json.dumps(result))
-    score = canter.evaluate(agent, episodes=EPISODES, seed=EVALUATION_SEED + seed)["return"]
+    score = agent.summary["return"]  # Of 20 episodes, which is what auto's targets are for.
+    if row.table != "auto":
+        score = canter.evaluate(agent, episodes=EPISODES, seed=EVALUATION_SEED + seed)["return"]
     result |= {
         "return": round(score, 2),
         "frames": agent.summary["frames"],

@@ -30,7 +30,8 @@ def record(row: Row, results: list[dict]) -> None:
 def write_tables(summary: dict[str, list[dict]]) -> None:
     done = [row for row in ROWS if row.name in summary]
     _fill(DOCS / "learning.md", _defaults_table([row for row in done if row.table == "defaults"], summary))
-    for algorithm in {row.algorithm for row in done}:
+    _fill(DOCS / "auto.md", _auto_table([row for row in done if row.table == "auto"], summary))
+    for algorithm in {row.algorithm for row in done if row.table == "presets"}:
         rows = [row for row in done if (row.table, row.algorithm) == ("presets", algorithm)]
         _fill(DOCS / "algorithms" / f"{algorithm}.md", _presets_table(rows, summary))
 
@@ -86,6 +87,26 @@ def _defaults_table(rows: list[Row], summary: dict[str, list[dict]]) -> list[str
             verdict,
             f"{frames:,.0f}",
             f"{seconds:.0f}",
+        ]
+        lines.append(f"| {' | '.join(cells)} |")
+    return lines
+
+
+def _auto_table(rows: list[Row], summary: dict[str, list[dict]]) -> list[str]:
+    lines = [
+        "| env | frames | median return | each seed | target | seconds |",
+        "| --- | ---: | ---: | ---: | --- | ---: |",
+    ]
+    for row in rows:
+        results = summary[row.name]
+        score = _median(results, "return")
+        cells = [
+            "MiniGrid-DoorKey-5x5-v0" if row.env.endswith("door_key") else row.env,
+            f"{row.frames:,}",
+            _number(score),
+            "; ".join(_number(result["return"]) for result in results),
+            f"{_number(row.at_least)}, {'met' if score >= row.at_least else '**missed**'}",
+            f"{_median(results, 'seconds'):.0f}",
         ]
         lines.append(f"| {' | '.join(cells)} |")
     return lines

@@ -11,7 +11,7 @@ class Row:
     algorithm: str
     env: str
     at_least: float
-    frames: int | None  # In the "presets" table a limit, and in the "defaults" table what is run.
+    frames: int | None  # In the "presets" table a limit, and in the others what is run.
     seeds: int = 5
     published: float | None = None  # The RL Baselines3 Zoo's single run.
 
@@ -24,6 +24,8 @@ class Row:
         """What is passed beside the seed. A run has one core, so it gets one thread."""
         if self.table == "defaults":
             return {"threads": 1, "preset": False, "frames": self.frames}
+        if self.table == "auto":
+            return {"threads": 1, "frames": self.frames}
         # Only evaluations give an offline run a curve. They do not change what it learns.
         return {"threads": 1} | ({"eval_every": 500, "eval_episodes": 10} if self.frames is None else {})
 
@@ -79,4 +81,27 @@ _DEFAULTS = [
     for env, at_least in envs.items()
 ]
 
-ROWS = _PRESETS + _DEFAULTS
+_AUTO = [
+    Row("auto", "auto", env, at_least, frames, seeds=3)
+    for env, frames, at_least in (
+        ("Pendulum-v1", 5000, -180),
+        ("MountainCarContinuous-v0", 20_000, 90),
+        ("LunarLanderContinuous-v3", 50_000, 230),
+        ("CartPole-v1", 50_000, 490),
+        ("Acrobot-v1", 50_000, -90),
+        ("MountainCar-v0", 100_000, -115),
+        ("LunarLander-v3", 200_000, 240),
+        ("CliffWalking-v1", 50_000, -17),
+        ("Taxi-v4", 50_000, 7),
+        ("benchmarks.learning.envs:door_key", 200_000, 0.9),
+        ("HalfCheetah-v5", 100_000, 6500),
+        ("Hopper-v5", 100_000, 3000),
+        ("Walker2d-v5", 100_000, 4000),
+        ("Ant-v5", 100_000, 2000),
+        ("Humanoid-v5", 100_000, 2000),
+        ("dm_control:walker/run", 100_000, 600),
+        ("dm_control:cheetah/run", 100_000, 730),
+    )
+]
+
+ROWS = _PRESETS + _DEFAULTS + _AUTO

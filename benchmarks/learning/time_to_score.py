@@ -20,8 +20,7 @@ DOCS = Path(__file__).parents[2] / "docs"
 ENVS = "Hopper-v5", "Walker2d-v5", "LunarLander-v3"
 PEER, PEER_SECONDS, OUR_SECONDS = "Stable-Baselines3", 600, 30
 EPISODES, POINTS = 20, 30
-# Its SAC takes no discrete actions.
-JOBS = [(env, f"{PEER} {name}", 0) for name in ("PPO", "SAC") for env in ENVS[: 2 if name == "SAC" else 3]]
+JOBS = [(env, f"{PEER} PPO", 0) for env in ENVS]
 JOBS += [(env, "canter auto", seed) for env in ENVS for seed in range(3)]
 JOBS += [(env, f"canter {name}", 0) for env in ENVS for name in ("sac", "ppo")]
 

@@ -19,6 +19,7 @@ class StrideSettings(OffPolicySettings):
     hidden: tuple[int, ...] = (128, 128)
     lr: float = 2e-3
     lr_schedule: Literal["constant", "linear"] = "linear"
+    batch_size: int = 96
     n_step: int = 3
     tau: float = 0.02
     reward_scale: Literal["deviation", "peak"] = "peak"
@@ -26,12 +27,14 @@ class StrideSettings(OffPolicySettings):
     value_limit: float = setting(
         1.5, "the value of the outermost bins, in rewards as they are learned", above=0
     )
-    noise_hold: int = setting(16, "most steps for which exploring noise is kept", at_least=1, at_most=10**6)
+    noise_hold: int = setting(32, "most steps for which exploring noise is kept", at_least=1, at_most=10**6)
 
-    actor_lr: float | None = setting(None, "continuous: the actor's learning rate; by default --lr", above=0)
+    actor_lr: float | None = setting(
+        None, "continuous: the actor's learning rate; by default a fifth of --lr", above=0
+    )
     num_critics: int = setting(2, "continuous: how many critics to train", at_least=1, at_most=100)
     pessimism: float = setting(
-        0.5, "continuous: 0 takes the mean of the critics, and 1 the least", at_least=0, at_most=1
+        1.0, "continuous: 0 takes the mean of the critics, and 1 the least", at_least=0, at_most=1
     )
     policy_delay: int = setting(2, "continuous: updates of the critics for each of the actor", at_least=1)
     alpha: float = setting(0.002, "continuous: first weight of the entropy", above=0)
@@ -75,14 +78,14 @@ class Stride(Algorithm):
         )
         if not self.discrete:
             self.critics = training.Critics(settings, self.actor, settings.num_critics, bins=settings.bins)
-        unit_norms = training.UnitNorms(self.actor, self.critics or self.actor)
+        constraint = self.make_constraint()  # Before the targets are copied.
         self.loss = training.Loss(self.make_loss(), settings.device)
         if not self.discrete:
-            groups["actor"] = self.actor.head_parameters(), settings.actor_lr
-            groups["alpha"] = [self.loss.base.log_alpha], None
+            groups["actor"] = self.actor.head_parameters(), settings.actor_lr or settings.lr / 5
+            groups["alpha"] = [self.loss.base.log_alpha], settings.lr / 4
         targets = objectives.SoftUpdate(self.loss.base, tau=settings.tau)
         self.learner = training.Learner(
-            self, self.loss, groups=groups, targets=targets, constraint=unit_norms
+            self, self.loss, groups=groups, targets=targets, constraint=constraint
         )
         self.replay = training.Replay(experience, self.actor, squared_errors=False, random_warmup=False)
 
@@ -90,33 +93,43 @@ class Stride(Algorithm):
     def make_actor(cls, settings: Any, interface: Any) -> Actor:
         head: Any = training.LastingSquashedHead(settings.noise_hold)
         if interface.discrete:
-            bins = modules.ValueBins(settings.bins, settings.value_limit)
+            # Finer bins near 0, since one penalty may dwarf the gaps between good actions.
+            bins = modules.ValueBins(settings.bins, settings.value_limit, curvature=4.0)
             head = training.BinnedQHead(bins, settings.final_epsilon, settings.noise_hold)
         return Actor(settings, interface, head, rms_norm=True, light_convolutions=True)
 
+    def make_constraint(self) -> Any:
+        return training.UnitNorms(self.actor, self.critics or self.actor)
+
     def make_loss(self) -> Any:
-        settings, bins = self.settings, modules.ValueBins(self.settings.bins, self.settings.value_limit)
+        settings = self.settings
         if self.critics is None:
-            loss = objectives.DiscreteStrideLoss(self.actor.module(), bins=bins)
+            loss = objectives.DiscreteStrideLoss(self.actor.module(), bins=self.actor.bins)
             return loss.make_value_estimator(gamma=settings.gamma)
         return objectives.StrideLoss(
             self.actor.module(trains_torso=False),
             self.critics.module(),
-            bins=bins,
+            bins=modules.ValueBins(settings.bins, settings.value_limit),
             pessimism=settings.pessimism,
             alpha_init=settings.alpha,
             target_entropy="auto" if settings.target_entropy is None else settings.target_entropy,
         ).make_value_estimator(gamma=settings.gamma)
 
     def advance(self) -> dict[str, float]:
-        options = {"epsilon": self._epsilon()} if self.discrete else {}
-        steps = self.replay.collect(**options, **{"longest": self._longest_hold()} if self.discrete else {})
-        if self.discrete and not self.has_signal:
-            self._look_for_signal(steps)
+        settings, figures = self.settings, {}
+        if self.discrete:
+            figures["epsilon"] = self._epsilon()
+            steps = self.replay.collect(epsilon=figures["epsilon"], longest=self._longest_hold())
+            if not self.has_signal:
+                self._look_for_signal(steps)
+        else:
+            self.replay.collect(
+                at_random=self.experience.frames < settings.warmup_frames and not settings.init_from
+            )
         for batch in self.replay.due():
-            waits = not self.discrete and (self.updates + 1) % self.settings.policy_delay
+            waits = not self.discrete and (self.updates + 1) % settings.policy_delay
             self.replay.prioritize(self.learner.step(batch, hold=["actor"] if waits else []))
-        return self.learner.figures() | self.replay.figures() | options
+        return self.learner.figures() | self.replay.figures() | figures
 
     def _look_for_signal(self, steps: Any) -> None:
         """Until a reward differs or an episode terminates, all actions look alike, and greed would gain nothing."""

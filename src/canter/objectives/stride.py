@@ -44,7 +44,7 @@ class StrideLoss(ContinuousSoftLoss):
         qvalue_network: Any,
         *,
         bins: ValueBins | None = None,
-        pessimism: float = 0.5,
+        pessimism: float = 1.0,
         **options: Any,
     ) -> None:
         if "loss_function" in options:

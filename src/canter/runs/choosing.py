@@ -72,12 +72,14 @@ def choose_settings(algorithm: str, source: Any, given: Mapping[str, Any]) -> di
     rate = min(plain.updates_per_frame, max(updates / frames, 1 / 32 if is_free else 1 / 4))
     rate *= min(max(_UPDATES_IN_A_SHORT_RUN / frames, 1), 2)
     rate = given.get("updates_per_frame", rate)
-    limit = min(source.time_limit or _USUAL_TIME_LIMIT, _USUAL_TIME_LIMIT)
+    limit = min(_time_limit(source) or _USUAL_TIME_LIMIT, _USUAL_TIME_LIMIT)
     # Side by side, envs share one call of the network. That pays where the env is cheap beside it.
     wanted = math.ceil(1 / rate) if is_free else 4 if interface.has_images else 1
     envs = max(min(wanted, frames // (_EPISODES_OF_EACH_ENV * limit)), given.get("workers", 0), 1)
     chosen = {"preset": False, "num_envs": envs, "updates_per_frame": rate}
     chosen["warmup_frames"] = min(max(3 * limit, plain.warmup_frames), frames // 5)
+    if interface.discrete and _time_limit(source) >= _USUAL_TIME_LIMIT:  # Its end may be far away.
+        chosen |= {"gamma": 0.995, "n_step": 5}
     return chosen if given.get("minutes") else chosen | {"frames": frames}
 
 
@@ -86,7 +88,7 @@ def explanation(choice: Choice, settings: Any, source: Any) -> str:
     if choice.algorithm != "stride":
         return text
     cost = "compiled, so frames are cheap" if source.is_compiled else "not compiled, so frames are dear"
-    limit = f"at most {source.time_limit:,} steps" if source.time_limit else "no known limit"
+    limit = f"at most {source.time_limit:,} steps" if _time_limit(source) else "no known limit"
     return (
         f"{text} The env is {cost}, and an episode has {limit}: {settings.num_envs} env(s), and "
         f"{settings.updates_per_frame:.3g} updates a frame."
@@ -120,6 +122,10 @@ def _candidates(env: Env, arguments: Mapping[str, Any]) -> tuple[Choice, str | N
         return Choice("ppo", "it trains under torchrun"), None
     kind = f"one of {options} choices" if actions.counts else f"{actions.numbers} bounded number(s)"
     return Choice("stride", f"an action is {kind}"), "ppo"
+
+
+def _time_limit(source: EnvSource) -> int:
+    return 0 if source.interface.atari else source.time_limit
 
 
 def _of_family(algorithm: str) -> Choice:

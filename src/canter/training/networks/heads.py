@@ -113,14 +113,19 @@ class SquashedHead(Head):
         return 2 * actions
 
     def _mode(self, output: Tensor, mask: Tensor | None) -> Tensor:
-        return _loc_and_scale(output)[0].tanh()
+        return output[..., : self._actions].tanh()
 
     def _draw(self, output: Tensor, step: Record) -> Record:
-        normal = TanhNormal(*_loc_and_scale(output))
+        normal = TanhNormal(*self._loc_and_scale(output))
         return _with_log_prob(normal, normal._squash(normal.loc + normal.scale * step["standard_normal"]))
 
     def _module(self, key: str, masked: bool) -> Any:
-        return _normal_actor(self._then(_loc_and_scale), key, TanhNormal)
+        return _normal_actor(self._then(self._loc_and_scale), key, TanhNormal)
+
+    @staticmethod
+    def _loc_and_scale(output: Tensor) -> tuple[Tensor, Tensor]:
+        size = output.shape[-1] // 2
+        return output[..., :size], output[..., size:].clip(*_LOG_STD_RANGE).exp()
 
 
 class TanhHead(Head):
@@ -209,11 +214,6 @@ def dueling_values(output: Tensor, dim: int = -1) -> Tensor:
     actions = output.shape[dim] - 1
     advantage, value = output.narrow(dim, 0, actions), output.narrow(dim, actions, 1)
     return advantage + (value - advantage.mean(dim, keepdim=True))
-
-
-def _loc_and_scale(output: Tensor) -> tuple[Tensor, Tensor]:
-    size = output.shape[-1] // 2
-    return output[..., :size], output[..., size:].clip(*_LOG_STD_RANGE).exp()
 
 
 def _normal_actor(layers: nn.Module, key: str, distribution: Any) -> ProbabilisticActor:

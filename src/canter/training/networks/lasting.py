@@ -12,7 +12,11 @@ from canter.training.networks.heads import QValueHead, SquashedHead, dueling_val
 
 
 class LastingSquashedHead(SquashedHead):
-    """A `SquashedHead` that keeps each Gaussian draw for up to `longest` steps: k or more with the chance 1/k."""
+    """A `SquashedHead` that keeps each Gaussian draw for up to `longest` steps: k or more with the chance 1/k.
+
+    Its log deviation starts at −2, and stays between −5 and 1. If `collect` is given `at_random=True`, the action
+    is the tanh of a draw alone, whose length is about 1.
+    """
 
     def __init__(self, longest: int) -> None:
         super().__init__()
@@ -24,9 +28,18 @@ class LastingSquashedHead(SquashedHead):
     def _carried(self) -> dict[str, int]:
         return {"noise": self._actions + 1}
 
-    def _draw(self, output: Tensor, step: Record) -> Record:
+    def _draw(self, output: Tensor, step: Record, at_random: Any = None) -> Record:
         noise, carried = _lasting(step["standard_normal"], step["random"], step, self._longest)
-        return {"action": super()._draw(output, {"standard_normal": noise})["action"]} | carried
+        loc, scale = self._loc_and_scale(output)
+        drawn = loc + scale * noise
+        if at_random is not None:  # Full force on every joint would mostly show a robot on its back.
+            drawn = torch.where(at_random > 0, noise * self._actions**-0.5, drawn)
+        return {"action": drawn.tanh()} | carried
+
+    @staticmethod
+    def _loc_and_scale(output: Tensor) -> tuple[Tensor, Tensor]:
+        size = output.shape[-1] // 2
+        return output[..., :size], (3 * output[..., size:].tanh() - 2).exp()
 
 
 class BinnedQHead(QValueHead):
