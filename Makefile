@@ -1,8 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
-ALL_EXTRAS := dev,atari,bandit,box2d,dm-control,envpool,games,llm,mujoco,multiagent,offline,onnx,plot,ray,video,tensorboard
+ALL_EXTRAS := dev,atari,bandit,box2d,dm-control,envpool,games,llm,minigrid,mujoco,multiagent,offline,onnx,plot,ray,video,tensorboard
 
-.PHONY: train test test-all test-shuffled lint docs bench bench-compare learning
+.PHONY: train test test-all test-shuffled lint docs bench bench-compare learning learning-auto
 
 train: .venv/.has-canter
 	$(BIN)/canter train ppo CartPole-v1
@@ -37,6 +37,11 @@ bench-compare: .venv/.has-compare
 # `make learning ROW="presets dqn Acrobot-v1"` runs one row.
 learning: .venv/.has-all
 	$(BIN)/python -m benchmarks.learning $(ROW)
+
+# stride's ablation, and auto's time to a score beside Stable-Baselines3.
+learning-auto: .venv/.has-bench
+	$(BIN)/python -m benchmarks.learning.ablation
+	$(BIN)/python -m benchmarks.learning.time_to_score
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -24,12 +24,14 @@ plugins:
 nav:
   - index.md
   - Commands:
+      - auto.md
       - runs.md
       - own-env.md
       - compiled-envs.md
       - own-algorithm.md
       - Algorithms:
           - learning.md
+          - algorithms/stride.md
           - algorithms/ppo.md
           - algorithms/a2c.md
           - algorithms/reinforce.md

@@ -17,6 +17,7 @@ FOLDER = Path("runs/learning/ablation")
 PAGE = Path(__file__).parents[2] / "docs" / "algorithms" / "stride.md"
 FRAMES = {"HalfCheetah-v5": 18_000, "MountainCarContinuous-v0": 5000, "LunarLander-v3": 40_000}
 FRAMES["MountainCar-v0"] = 40_000
+WARMUP = dict.fromkeys(FRAMES, 1000) | {"MountainCarContinuous-v0": 3000}
 SEEDS = 0, 1
 
 
@@ -64,6 +65,7 @@ def final_return(variant: str, env: str, seed: int) -> float:
     if not file.exists():
         kind, settings = VARIANTS[variant]
         settings = settings | {"frames": FRAMES[env], "seed": seed, "threads": 1, "eval_episodes": 10}
+        settings["warmup_frames"] = WARMUP[env]
         with tempfile.TemporaryDirectory() as out:
             score = canter.train(kind, env, out=out, progress=False, **settings).summary["return"]
         FOLDER.mkdir(parents=True, exist_ok=True)

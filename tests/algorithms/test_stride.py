@@ -31,7 +31,7 @@ def test_noise_lasts_k_steps_or_more_with_the_chance_1_over_k(discrete):
 
 
 def test_the_share_of_random_actions_is_epsilon_and_they_come_in_runs():
-    with built("Acrobot-v1", num_envs=50, rollout_steps=400, frames=10**5) as algorithm:
+    with built("Acrobot-v1", num_envs=500, rollout_steps=400, frames=10**6) as algorithm:
         algorithm.actor.head[-1].bias.data[47] = 50  # The top bin of action 0.
         actions = algorithm.experience.collect(epsilon=0.3)["action"]
     assert (actions != 0).mean() == pytest.approx(0.3 * 2 / 3, abs=0.02)

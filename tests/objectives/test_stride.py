@@ -21,9 +21,9 @@ ROWS, BINS, GAMMA = 7, 12, 0.9
 def test_the_mean_of_a_values_probabilities_is_that_value(share, count, limit, curvature):
     bins, value = ValueBins(count, limit, curvature), torch.tensor(share * limit)
     chances = bins.probabilities(value)
-    assert chances.sum() == pytest.approx(1)
+    assert chances.sum().item() == pytest.approx(1)
     assert chances.min() > torch.finfo().tiny
-    assert bins(chances.log()) == pytest.approx(value, rel=2e-3, abs=1e-5 * limit)
+    assert bins(chances.log()).item() == pytest.approx(value.item(), rel=2e-3, abs=1e-5 * limit)
 
 
 def test_values_past_the_limit_count_as_the_limit_and_keep_their_order():

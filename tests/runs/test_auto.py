@@ -95,7 +95,7 @@ def test_the_command_says_why_and_the_run_records_it(tmp_path, capsys):
         assert not main(["train", "auto", "gym:Pendulum-v1", "--out", str(tmp_path / name), "--json", *flags])
     output = capsys.readouterr()
     assert "auto chose stride, since an action is 1 bounded number" in output.err
-    assert json.loads(output.out.splitlines()[-1])["updates"] == 12
+    assert json.loads(output.out.splitlines()[-1])["updates"] == 40
     first, second = (canter.load(tmp_path / name) for name in "ab")
     assert first.config.objects["auto"] in output.err
     again = canter.train("auto", "gym:Pendulum-v1", config=first.run / "config.toml", out=tmp_path / "c")
@@ -119,14 +119,14 @@ def test_a_free_env_gets_frames_and_a_dear_one_updates():
     assert spent["frames"] * spent["updates_per_frame"] < kept["frames"] * kept["updates_per_frame"] / 3
     assert spent["num_envs"] > kept["num_envs"] == 1
     few = choose_settings("stride", free, {"frames": 5000})
-    assert (few["num_envs"], few["updates_per_frame"]) == (1, kept["updates_per_frame"])
+    assert (few["num_envs"], few["updates_per_frame"]) == (1, 2 * kept["updates_per_frame"])
     assert choose_settings("stride", dear, {"workers": 3})["num_envs"] == 3
 
 
 def test_what_is_given_is_honoured_or_refused(train, tmp_path):
     (file := tmp_path / "mine.toml").write_text("algorithm = 'auto'\nnum-envs = 3\nupdates-per-frame = 0.5")
     agent = train("auto", "CartPole-v1", config=file, backend="torch", **BRIEF)
-    assert (agent.config.settings.num_envs, agent.summary["updates"]) == (3, 6)
+    assert (agent.config.settings.num_envs, agent.summary["updates"]) == (3, 10)
     first = train("dqn", "CartPole-v1", **BRIEF)
     assert train("auto", "CartPole-v1", init_from=first.run, **BRIEF).config.algorithm == "dqn"
     with pytest.raises(UsageError, match=r"stride has no setting --learning-rate\. Did you mean --lr"):

@@ -20,6 +20,7 @@ class StrideSettings(OffPolicySettings):
     lr: float = 2e-3
     lr_schedule: Literal["constant", "linear"] = "linear"
     batch_size: int = 96
+    warmup_frames: int = 3000
     n_step: int = 3
     tau: float = 0.02
     reward_scale: Literal["deviation", "peak"] = "peak"
@@ -48,7 +49,7 @@ class StrideSettings(OffPolicySettings):
     def defaults_for(cls, interface: Any) -> dict[str, Any]:
         defaults = super().defaults_for(interface) | {"normalize_rewards": True}
         if interface.discrete:
-            defaults |= {"noise_hold": 64, "updates_per_frame": 0.25, "batch_size": 64}
+            defaults |= {"noise_hold": 64, "updates_per_frame": 0.25, "batch_size": 64, "warmup_frames": 1000}
         if interface.has_images:
             defaults |= {"hidden": (128,), "batch_size": 32, "lr": 5e-4, "target_every": 4}
         return defaults | {"warmup_frames": 5000, "lr": 3e-4} if interface.atari else defaults
