@@ -56,10 +56,9 @@ class StrideSettings(OffPolicySettings):
 
     def reconciled(self, given: Mapping[str, Any]) -> Self:
         self.refuse_changed(["loss_function", "warmup_hold"], "stride has no use for {}. Leave it out.")
-        if not (self.normalize_rewards and self.reward_scale == "peak") and "value_limit" not in given:
-            raise UsageError(
-                "Rewards that are not scaled by their peak need a --value-limit above any return."
-            )
+        has_limit = "value_limit" in given or self.value_limit != type(self).value_limit
+        if not (has_limit or (self.normalize_rewards and self.reward_scale == "peak")):
+            raise UsageError("Rewards not scaled by their peak need a --value-limit above any return.")
         return super().reconciled(given)
 
 
@@ -74,9 +73,8 @@ class Stride(Algorithm):
         self.discrete, self.critics, groups = experience.interface.discrete, None, {}
         self.has_signal, self.searched, self.least_reward, self.most_reward = False, 0.0, math.inf, -math.inf
         unused = _OF_ACTORS if self.discrete else ("final_epsilon", "exploration")
-        settings.refuse_changed(
-            unused, f"{{}} is not for this env's {experience.interface.actions.kind} actions."
-        )
+        kind = experience.interface.actions.kind
+        settings.refuse_changed(unused, f"{{}} is not for this env's {kind} actions.")
         if not self.discrete:
             self.critics = training.Critics(settings, self.actor, settings.num_critics, bins=settings.bins)
         constraint = self.make_constraint()  # Before the targets are copied.
@@ -100,6 +98,7 @@ class Stride(Algorithm):
         return Actor(settings, interface, head, rms_norm=True, light_convolutions=True)
 
     def make_constraint(self) -> Any:
+        """What is called after each step of Adam."""
         return training.UnitNorms(self.actor, self.critics or self.actor)
 
     def make_loss(self) -> Any:
@@ -124,9 +123,8 @@ class Stride(Algorithm):
             if not self.has_signal:
                 self._look_for_signal(steps)
         else:
-            self.replay.collect(
-                at_random=self.experience.frames < settings.warmup_frames and not settings.init_from
-            )
+            is_warming_up = self.experience.frames < settings.warmup_frames
+            self.replay.collect(at_random=is_warming_up and not settings.init_from)
         for batch in self.replay.due():
             waits = not self.discrete and (self.updates + 1) % settings.policy_delay
             self.replay.prioritize(self.learner.step(batch, hold=["actor"] if waits else []))

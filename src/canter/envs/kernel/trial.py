@@ -27,7 +27,7 @@ def tried(env: Any) -> tuple[Any, dict[str, list[Any]]]:
                 seen.setdefault(name, {}).setdefault(kind, value)
         arrays = {name: value for name, value in vars(env).items() if isinstance(value, np.ndarray)}
         pairs = [
-            pair for pair in itertools.combinations(arrays, 2) if np.shares_memory(*map(arrays.get, pair))
+            (a, b) for a, b in itertools.combinations(arrays, 2) if np.shares_memory(arrays[a], arrays[b])
         ]
         before = [arrays[name].tobytes() for name, _ in pairs]
         is_over = not env.reset() if is_over else any(env.step(legal_action(env, rng))[2:4])

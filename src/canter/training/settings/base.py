@@ -76,7 +76,8 @@ class RunSettings:
     def _lengthened(self, **lengths: Any) -> dict[str, Any]:
         """The settings to change so that the run lasts for that many `frames`, or `minutes`."""
         read = {name: options_of(type(self))[name].read(length) for name, length in lengths.items()}
-        changed = replace(self, **dict.fromkeys(self._LENGTHS) | read)._with_one_length(read)
+        alone: Any = dict.fromkeys(self._LENGTHS) | read
+        changed = replace(self, **alone)._with_one_length(read)
         return {name: getattr(changed, name) for name in self._LENGTHS}
 
 
