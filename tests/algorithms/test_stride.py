@@ -66,13 +66,35 @@ def test_rewards_are_divided_by_the_peak_of_their_discounted_sum():
     np.testing.assert_allclose(rewards, -1 / 1.75)
 
 
+def test_values_that_look_past_a_short_time_limit_fit_the_bins():
+    with built(lambda: gymnasium.make("MountainCar-v0", max_episode_steps=5), n_step=1) as algorithm:
+        run_to(algorithm, 8)
+        rewards = algorithm.replay._buffer.draw(algorithm.experience)["next", "reward"]
+    np.testing.assert_allclose(rewards / (1 - algorithm.settings.gamma), -1, rtol=1e-5)
+
+
+@pytest.mark.parametrize(("env", "first_fall"), [("CartPole-v1", 120), ("MountainCar-v0", 200)])
+def test_actions_are_random_in_the_warm_up_and_until_they_can_be_told_apart(env, first_fall):
+    with built(env, frames=400, warmup_frames=120, rollout_steps=4, updates_per_frame=0.01) as algorithm:
+        epsilons = [figures["epsilon"] for figures in run_to(algorithm, 400)]
+    assert 4 * epsilons.count(1) == pytest.approx(first_fall, abs=8)
+    assert epsilons[-1] == pytest.approx(0.02)
+
+
+def test_weights_are_not_read_against_other_bins(train):
+    settings = {"frames": 8, "hidden": (8,), "eval_episodes": 1}
+    first = train("stride", "CartPole-v1", value_limit=15, **settings)
+    with pytest.raises(UsageError, match="add --value-limit 15"):
+        train("auto", "CartPole-v1", init_from=first.run, **settings)
+
+
 @pytest.mark.parametrize(
     ("env", "settings", "message"),
     [
         ("CartPole-v1", {"alpha": 1}, "--alpha is not for this env's discrete actions"),
         ("Pendulum-v1", {"final_epsilon": 0.1}, "--final-epsilon is not for this env's continuous actions"),
         ("Pendulum-v1", {"loss_function": "smooth_l1"}, "no use for --loss-function"),
-        ("Pendulum-v1", {"normalize_rewards": False}, "need a --value-limit"),
+        ("Pendulum-v1", {"normalize_rewards": False}, "set --value-limit"),
     ],
 )
 def test_a_setting_that_would_do_nothing_or_harm_is_refused(env, settings, message, tmp_path):

@@ -86,6 +86,8 @@ def test_the_command_says_why_and_the_run_records_it(tmp_path, capsys):
         "--hidden",
         "8",
         "--no-action-mask",
+        "--rollout-steps",
+        "none",
         "--backend",
         "torch",
         "--eval-episodes",
@@ -94,7 +96,7 @@ def test_the_command_says_why_and_the_run_records_it(tmp_path, capsys):
     for name in "a", "b":
         assert not main(["train", "auto", "gym:Pendulum-v1", "--out", str(tmp_path / name), "--json", *flags])
     output = capsys.readouterr()
-    assert "auto chose stride, since an action is 1 bounded number" in output.err
+    assert "auto chose stride, since an action is a bounded vector of length 1" in output.err
     assert json.loads(output.out.splitlines()[-1])["updates"] == 40
     first, second = (canter.load(tmp_path / name) for name in "ab")
     assert first.config.objects["auto"] in output.err
@@ -131,5 +133,7 @@ def test_what_is_given_is_honoured_or_refused(train, tmp_path):
     assert train("auto", "CartPole-v1", init_from=first.run, **BRIEF).config.algorithm == "dqn"
     with pytest.raises(UsageError, match=r"stride has no setting --learning-rate\. Did you mean --lr"):
         train("auto", "CartPole-v1", learning_rate=1)
+    with pytest.raises(UsageError, match="auto chose stride, since"):
+        train("auto", "CartPole-v1", recurrent=True, n_step=3)
     with pytest.raises(UsageError, match="CartPole-v1"):
         train("auto", "Cartpole-v1")

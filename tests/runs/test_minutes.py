@@ -32,6 +32,7 @@ def clock(monkeypatch):
 
     monkeypatch.setattr(training, "time", fake := Clock())
     monkeypatch.setattr(Experience, "_count", count)
+    return fake
 
 
 @pytest.mark.usefixtures("clock", "minari")
@@ -70,6 +71,33 @@ def test_a_run_by_the_clock_has_its_usual_rows_and_evaluations(train):
     agent = train("dqn", "CartPole-v1", minutes=10, stop_at=1e9, **SMALL | {"rollout_steps": 1})
     rows = RunFolder(agent.run).read_metrics()
     assert (len(rows), sum("eval_return" in row for row in rows)) == (200, 50)
+
+
+@pytest.mark.usefixtures("clock")
+def test_a_slow_env_is_not_warmed_up_for_the_whole_run(train):
+    settings = SMALL | {"batch_size": 4, "callback": lambda row: row["seconds"] < 10}
+    agent = train("sac", "Pendulum-v1", minutes=20 / 60, **settings)
+    assert canter.resume(agent.run, progress=False).summary["updates"] == 16
+
+
+def test_slow_evaluations_leave_most_of_the_time_to_training(train, clock, monkeypatch):
+    def evaluate(*_):
+        clock.now += 10
+        return {"return": 0.0}
+
+    monkeypatch.setattr(training.Training, "evaluate", evaluate)
+    agent = train("dqn", "CartPole-v1", minutes=2, stop_at=1, **SMALL | REPLAY)
+    assert agent.summary["train_seconds"] == 90
+
+
+@pytest.mark.usefixtures("clock")
+def test_minutes_that_are_edited_into_a_config_hold_for_every_resume(train):
+    run = train("ppo", "CartPole-v1", frames=8, **SMALL | ROLLOUT).run
+    (run / "config.toml").write_text(
+        (run / "config.toml").read_text().replace('minutes = "none"', "minutes = 0.1")
+    )
+    canter.resume(run, callback=lambda row: False, progress=False)
+    assert canter.resume(run, progress=False).summary["train_seconds"] == 6
 
 
 def test_a_flag_beats_the_length_in_a_file_or_a_preset_but_two_are_refused(train, tmp_path):

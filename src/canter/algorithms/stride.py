@@ -23,7 +23,7 @@ class StrideSettings(OffPolicySettings):
     warmup_frames: int = 3000
     n_step: int = 3
     tau: float = 0.02
-    reward_scale: Literal["deviation", "peak"] = "peak"
+    normalize_rewards_by: Literal["deviation", "peak"] = "peak"
     bins: int = setting(48, "bins over which a critic spreads a value", at_least=8, at_most=1024)
     value_limit: float = setting(
         1.5, "the value of the outermost bins, in rewards as they are learned", above=0
@@ -56,9 +56,11 @@ class StrideSettings(OffPolicySettings):
 
     def reconciled(self, given: Mapping[str, Any]) -> Self:
         self.refuse_changed(["loss_function", "warmup_hold"], "stride has no use for {}. Leave it out.")
-        has_limit = "value_limit" in given or self.value_limit != type(self).value_limit
-        if not (has_limit or (self.normalize_rewards and self.reward_scale == "peak")):
-            raise UsageError("Rewards not scaled by their peak need a --value-limit above any return.")
+        is_scaled = self.normalize_rewards and self.normalize_rewards_by == "peak"
+        if not is_scaled and self.value_limit == type(self).value_limit:
+            raise UsageError(
+                "Unless stride normalises rewards by their peak, set --value-limit above any return."
+            )
         return super().reconciled(given)
 
 
@@ -98,7 +100,6 @@ class Stride(Algorithm):
         return Actor(settings, interface, head, rms_norm=True, light_convolutions=True)
 
     def make_constraint(self) -> Any:
-        """What is called after each step of Adam."""
         return training.UnitNorms(self.actor, self.critics or self.actor)
 
     def make_loss(self) -> Any:
@@ -123,8 +124,7 @@ class Stride(Algorithm):
             if not self.has_signal:
                 self._look_for_signal(steps)
         else:
-            is_warming_up = self.experience.frames < settings.warmup_frames
-            self.replay.collect(at_random=is_warming_up and not settings.init_from)
+            self.replay.collect(at_random=self.replay.is_warming_up and not settings.init_from)
         for batch in self.replay.due():
             waits = not self.discrete and (self.updates + 1) % settings.policy_delay
             self.replay.prioritize(self.learner.step(batch, hold=["actor"] if waits else []))
@@ -144,5 +144,7 @@ class Stride(Algorithm):
         return 1 if turn % 2 else self.settings.noise_hold
 
     def _epsilon(self) -> float:
+        if self.replay.is_warming_up and not self.settings.init_from:
+            self.searched = self.experience.progress
         share = min(max(self.experience.progress - self.searched, 0) / self.settings.exploration, 1.0)
         return 1 - share * (1 - self.settings.final_epsilon)

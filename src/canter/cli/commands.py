@@ -21,8 +21,12 @@ def run_train(algorithm: str, env: str, settings: dict[str, list[str]], as_json:
     kinds = [algorithm_class(name).Settings for name in (_BUILT_IN if algorithm == _AUTO else [algorithm])]
     options = {name: option for kind in kinds for name, option in options_of(kind).items()}
     values = dict(_flag_value(name, words, options) for name, words in settings.items())
+    # What auto's flags may be depends on its choice. An unknown one might be a keyword of `train`.
+    unread = {name: values.pop(name) for name in [*values] if algorithm == _AUTO and name in options}
     places["seeds"] = places["seeds"] and " ".join(places["seeds"])
-    _print_trained(train(algorithm, env, **places, **read_values(options, values, algorithm)), as_json)
+    _print_trained(
+        train(algorithm, env, **places, **unread, **read_values(options, values, algorithm)), as_json
+    )
 
 
 def run_resume(run: str, frames: Any, minutes: Any, as_json: bool) -> None:

@@ -1,13 +1,15 @@
 """`canter train auto`: chooses an algorithm and its settings from what ENV is. It never goes by a name."""
 
+import contextlib
 import math
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from canter.algorithms import _AUTO
 from canter.core.arguments import merged
+from canter.core.errors import UsageError
 from canter.core.options import flag, options_of
 from canter.core.process_streams import private_streams
 from canter.core.ranks import rank_count
@@ -66,7 +68,7 @@ def choose_settings(algorithm: str, source: Any, given: Mapping[str, Any]) -> di
     assert isinstance(source, EnvSource)
     interface, kind = source.interface, algorithm_class(algorithm).Settings
     plain = kind(**source.defaults(kind))
-    is_free = source.is_compiled and not given.get("workers") and not interface.has_images
+    is_free = _is_free(source, given.get("workers", 0))
     frames = given.get("frames") or (_FRAMES_IN_A_FREE_ENV if is_free else plain.frames)
     updates = _UPDATES_IN_A_FREE_ENV if is_free else _UPDATES
     rate = min(plain.updates_per_frame, max(updates / frames, 1 / 32 if is_free else 1 / 4))
@@ -80,6 +82,8 @@ def choose_settings(algorithm: str, source: Any, given: Mapping[str, Any]) -> di
     chosen["warmup_frames"] = min(max(3 * limit, plain.warmup_frames), frames // 5)
     if interface.discrete and _time_limit(source) >= _USUAL_TIME_LIMIT:  # Its end may be far away.
         chosen |= {"gamma": 0.995, "n_step": 5}
+    if 0 < _time_limit(source) < 1 / (1 - plain.gamma):  # Values would mostly be of steps that never come.
+        chosen["gamma"] = max(1 - 1 / limit, 0.9)
     return chosen if given.get("minutes") else chosen | {"frames": frames}
 
 
@@ -87,12 +91,25 @@ def explanation(choice: Choice, settings: Any, source: Any) -> str:
     text = f"auto chose {choice.algorithm}, since {choice.reason}."
     if choice.algorithm != "stride":
         return text
-    cost = "compiled, so frames are cheap" if source.is_compiled else "not compiled, so frames are dear"
+    cost = "compiled, so frames are cheap" if _is_free(source, settings.workers) else "stepped in Python"
+    if source.interface.has_images:
+        cost = "seen through images"
     limit = f"at most {source.time_limit:,} steps" if _time_limit(source) else "no known limit"
     return (
-        f"{text} The env is {cost}, and an episode has {limit}: {settings.num_envs} env(s), and "
-        f"{settings.updates_per_frame:.3g} updates a frame."
+        f"{text} The env is {cost}, and an episode has {limit}: --num-envs {settings.num_envs} "
+        f"--updates-per-frame {settings.updates_per_frame:.3g}."
     )
+
+
+@contextlib.contextmanager
+def blaming(choice: Choice | None) -> Iterator[None]:
+    """A refusal in the block names an algorithm that the user has not named, so it says why."""
+    try:
+        yield
+    except UsageError as error:
+        if choice is None:
+            raise
+        raise UsageError(f"auto chose {choice.algorithm}, since {choice.reason}. {error}") from None
 
 
 def _candidates(env: Env, arguments: Mapping[str, Any]) -> tuple[Choice, str | None]:
@@ -120,8 +137,12 @@ def _candidates(env: Env, arguments: Mapping[str, Any]) -> tuple[Choice, str | N
         return Choice("ppo", "the actions have no bounds"), None
     if rank_count() > 1:
         return Choice("ppo", "it trains under torchrun"), None
-    kind = f"one of {options} choices" if actions.counts else f"{actions.numbers} bounded number(s)"
+    kind = f"one of {options} choices" if actions.counts else f"a bounded vector of length {actions.numbers}"
     return Choice("stride", f"an action is {kind}"), "ppo"
+
+
+def _is_free(source: EnvSource, workers: int) -> bool:
+    return source.is_compiled and not workers and not source.interface.has_images
 
 
 def _time_limit(source: EnvSource) -> int:

@@ -19,7 +19,7 @@ _SET_AT_THE_START = (
     "initial_log_std",
     "normalize_observations",
     "normalize_rewards",
-    "reward_scale",
+    "normalize_rewards_by",
     "value_limit",
     "fixed_alpha",
     "share_params",
@@ -39,7 +39,7 @@ class Edits:
         now, self._settings = stored_settings(settings), settings
         self.earlier = {name: value for name, value in saved.items() if now.get(name, value) != value}
         fixed = list(_SET_AT_THE_START)
-        if not getattr(settings, "fixed_alpha", False):
+        if not getattr(settings, "fixed_alpha", True):
             fixed.append("alpha")
         for name in (name for name in fixed if name in self.earlier):
             raise self._refusal([name], "That is set when a run starts.")

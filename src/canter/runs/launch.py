@@ -18,7 +18,7 @@ from canter.core.ranks import Ranks, joined_ranks
 from canter.core.threads import limited_threads, usable_cores
 from canter.runs.agents.base import Agent, with_reward
 from canter.runs.catalogue import algorithm_class, algorithm_name
-from canter.runs.choosing import choose_algorithm, choose_settings, explanation
+from canter.runs.choosing import blaming, choose_algorithm, choose_settings, explanation
 from canter.runs.config import RunConfig, read_config_file
 from canter.runs.edits import Edits, stored_settings
 from canter.runs.folder import RunFolder
@@ -80,8 +80,9 @@ def train(
     file = Path(config).expanduser() if config else None
     choice = choose_algorithm(env, settings, file) if algorithm == _AUTO else None
     kind = algorithm_class(algorithm := choice.algorithm if choice else algorithm_name(algorithm))
-    in_file = read_config_file(file, algorithm, env) if file else {}
-    given = read_options(kind.Settings, settings, algorithm)
+    with blaming(choice):
+        in_file = read_config_file(file, algorithm, env) if file else {}
+        given = read_options(kind.Settings, settings, algorithm)
     if any(given.get(name) for name in kind.Settings._LENGTHS):
         in_file = {name: value for name, value in in_file.items() if name not in kind.Settings._LENGTHS}
     given = in_file | given
@@ -162,6 +163,8 @@ def resume(
         checkpoint = ranks.led(lambda: folder.load_checkpoint(set_aside=True))
         edits = Edits(stored.settings, checkpoint.get("settings", {}) if checkpoint else {})
         config = dataclasses.replace(lengthened, settings=edits.reconciled(lengthened.settings))
+        length = {name: getattr(config.settings, name) for name in config.settings._LENGTHS}
+        lengthened = lengthened.changed(**length)  # One that was edited in replaces the other for good.
         _announce_contacts(vars(config.settings), folder.path / "config.toml")
         kind = algorithm_class(config.algorithm)
         reader = ranks.led(reader_for, kind, config.settings.init_from, folder, checkpoint)

@@ -38,16 +38,22 @@ class Reporter:
     def note(self, message: str) -> None:
         self._console.print(message, soft_wrap=True)
 
-    def draw(self, frames: int, total: int, seconds: float, score: float | None) -> None:
+    def draw(
+        self, frames: int, total: int, seconds: float, score: float | None, time_left: float | None = None
+    ) -> None:
+        """With a `time_left`, the run goes by the clock, and its `total` is a guess."""
         self.next_draw = time.perf_counter() + self._interval
         rate = frames / seconds if seconds else 0.0
-        left = datetime.timedelta(seconds=round(max(total - frames, 0) / rate)) if rate else "?"
+        counted = f"{frames:,} of {total:,}" if time_left is None else f"{frames:,}"
+        if time_left is None and rate:
+            time_left = max(total - frames, 0) / rate
+        left = "?" if time_left is None else datetime.timedelta(seconds=round(time_left))
         shown_score = "-" if score is None else f"{score:,.1f}"
         text = f"return {shown_score}  {rate:,.0f} {self.unit}s/s  {left} left"
         if self._live:
             self._bar.update(self._task, completed=min(frames / total, 1.0), description=text, refresh=True)
         else:
-            self.note(f"{frames:,} of {total:,} {self.unit}s  {text}")
+            self.note(f"{counted} {self.unit}s  {text}")
 
     def __enter__(self) -> Self:
         self._bar.start()

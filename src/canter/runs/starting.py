@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from canter.core.errors import UsageError
+from canter.core.options import flag
 from canter.core.ranks import Ranks
 from canter.runs.folder import LostCheckpointsError, RunFolder
 from canter.training.algorithm import Algorithm
@@ -17,7 +18,7 @@ class Start:
     def __init__(self, run: str, ranks: Ranks) -> None:
         if not run.strip():
             raise UsageError("--init-from needs the folder of a run: got nothing.")
-        self._activation, self._checkpoint, self._frames, self._policy = ranks.led(_read, RunFolder(run))
+        self._settings, self._checkpoint, self._frames, self._policy = ranks.led(_read, RunFolder(run))
 
     def begin(self, algorithm: Algorithm) -> None:
         if self._checkpoint:
@@ -25,13 +26,13 @@ class Start:
         if self._policy:
             _take_policy(algorithm, self._policy, self._frames)
         self._checkpoint = self._policy = None  # The first maps a file, which its own run may want to delete.
-        if self._activation != getattr(algorithm.settings, "activation", None):
-            # The weights fit, but would compute something else.
-            raise UsageError(f"The saved networks do not fit: add --activation {self._activation}.")
+        for name in "activation", "value_limit":  # The weights would fit, but compute something else.
+            if (theirs := getattr(self._settings, name, None)) != getattr(algorithm.settings, name, None):
+                raise UsageError(f"The saved networks do not fit: add {flag(name)} {theirs}.")
 
 
 def _read(origin: RunFolder) -> tuple[Any, ...]:
-    activation = getattr(origin.read_config().settings, "activation", None)
+    settings = origin.read_config().settings
     best = not origin.policy_frames() and origin.best_return() is not None
     frames = origin.policy_frames(best)
     try:
@@ -44,7 +45,7 @@ def _read(origin: RunFolder) -> tuple[Any, ...]:
         raise UsageError(f"--init-from {origin.path} has no checkpoint yet.")
     state = checkpoint and checkpoint["algorithm"]
     is_newer = frames is not None and (not state or frames > state["experience"]["frames"])
-    return activation, state, frames, origin.read_policy(best)[1] if is_newer else None
+    return settings, state, frames, origin.read_policy(best)[1] if is_newer else None
 
 
 @torch.no_grad()

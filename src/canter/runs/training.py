@@ -26,6 +26,7 @@ _ROWS_PER_RUN = 200
 _EVALUATIONS_PER_RUN = 50  # With --stop-at alone.
 _TICKS_PER_RUN = 1000  # How often a run by the clock reads it.
 _SECONDS_BETWEEN_CHECKPOINTS = 60.0
+_WORK_PER_EVALUATION = 4  # By the clock, those of --stop-at would otherwise crowd out the training.
 _WORK_PER_SAVING = 50  # Train at least this many times as long as the last checkpoint took.
 
 
@@ -65,7 +66,7 @@ class Training:
             settings.stop_at is not None
         )
         self._board: Any = None
-        self._next_save, self._saved_frames = math.inf, -1
+        self._next_save, self._saved_frames, self._next_evaluation = math.inf, -1, 0.0
         self._circumstances = dict(circumstances or {})  # Further entries of each checkpoint.
         self.policy_frames = 0  # Of the policy on disk, which one that has trained less never replaces.
 
@@ -91,6 +92,7 @@ class Training:
                 now = self._advance_until_due(now, interrupted)
                 self._set_clock(now - began)
                 evaluates, stop = self._evaluations_due() > evaluated, self._is_over()
+                evaluates = evaluates and (stop or not on_any_rank(now < self._next_evaluation))
                 if evaluates or stop or self._rows_due() > logged:
                     stop |= self._log(evaluates)
                     now = time.perf_counter()
@@ -192,7 +194,10 @@ class Training:
         if evaluates:
             self._require_finite_weights()
             policy = self.policy()
-            figures = self.evaluate(policy)
+            start, figures = time.perf_counter(), self.evaluate(policy)
+            if self._settings.minutes and not (self._settings.eval_every or self._experience._evaluations):
+                now = time.perf_counter()
+                self._next_evaluation = now + _WORK_PER_EVALUATION * (now - start)
             row["eval_return"] = score = figures["return"]
             row |= {name: figures[name] for name in figures if name not in ("return", "std", "episodes")}
             self._keep_if_best(policy, score)
@@ -275,9 +280,9 @@ class Training:
             self.policy_frames = self.frames
 
     def _draw(self) -> None:
-        self._reporter.draw(
-            self.frames, self._experience._total(), self.position.seconds, self.position.score
-        )
+        position, minutes = self.position, self._settings.minutes
+        left = max(60 * minutes - position.elapsed, 0) if minutes else None
+        self._reporter.draw(self.frames, self._experience._total(), position.seconds, position.score, left)
 
     def _take(self, figures: Mapping[str, float], frames_before: int) -> None:
         """Keep what `advance` returned for the next row of metrics."""

@@ -16,6 +16,7 @@ from canter.training.experience.envs import Envs
 from canter.training.settings.off_policy import ROUNDING
 
 _LEAST_PRIORITY = 1e-6
+_LONGEST_WARMUP = 0.2  # As a share of a run by the clock, which might otherwise never learn in a slow env.
 
 
 class Replay:
@@ -36,7 +37,10 @@ class Replay:
         self._restarts = 0
         self._settings = settings = envs._settings
         # A run that starts from another's networks has better than random actions to warm up with.
-        self._random_frames = settings.warmup_frames if random_warmup and not settings.init_from else 0
+        self._warms_up_at_random, self._warmup = (
+            random_warmup and not settings.init_from,
+            settings.warmup_frames,
+        )
         envs.follow(actor, settings._steps_per_batch())
         seen = [*envs.interface.features.keys, *["action_mask"] * bool(envs.interface.mask_key)]
         keys: list[Key] = [*seen, *map(next_key, seen), "action", ("next", "reward"), ("next", "terminated")]
@@ -48,13 +52,21 @@ class Replay:
             }
         self._allocate(settings._rows_kept())
 
+    @property
+    def is_warming_up(self) -> bool:
+        """Whether the frames so far are too few for the first update."""
+        return self._envs.frames < self._warmup
+
     def collect(self, **options: Any) -> Record:
         """Take the next few steps and keep them: at random in the warm-up, and then as `Envs.collect` does.
 
         Returns them as they are kept, not normalised, in arrays that the next call may refill.
         """
         envs, settings = self._envs, self._settings
-        batch = envs._roll_out(options, self._act_at_random if envs.frames < self._random_frames else None)
+        if envs.frames < self._warmup and settings.minutes and envs.progress >= _LONGEST_WARMUP:
+            self._warmup = envs.frames
+        at_random = envs.frames < self._warmup and self._warms_up_at_random
+        batch = envs._roll_out(options, self._act_at_random if at_random else None)
         if batch is not self._batch or envs._restarts != self._restarts:
             self._batch, self._restarts = batch, envs._restarts
             self._steps = {key: batch[source] for key, source in self._sources.items()}
@@ -66,7 +78,7 @@ class Replay:
     def due(self) -> Iterator[Record]:
         """The batches that the frames so far have earned, each drawn when it is asked for."""
         envs, settings = self._envs, self._settings
-        earned = math.floor((envs.frames - settings.warmup_frames) * settings.updates_per_frame + ROUNDING)
+        earned = math.floor((envs.frames - self._warmup) * settings.updates_per_frame + ROUNDING)
         if settings.prioritized:
             self._buffer.sampler.beta = self._beta()  # type: ignore[attr-defined]
         while self._given < earned:
@@ -87,12 +99,14 @@ class Replay:
 
     def state_dict(self) -> dict[str, Any]:
         """Views of the buffer, which the next `collect` changes. A copy might not fit in memory."""
+        cut = {"warmup": self._warmup} if self._warmup != self._settings.warmup_frames else {}
         with self._buffer.snapshot() as state:
-            return {"buffer": state, "given": self._given}
+            return {"buffer": state, "given": self._given} | cut
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Go on from a `state_dict`."""
         saved, self._given = state["buffer"], state["given"]
+        self._warmup = state.get("warmup", self._warmup)
         # A buffer that is no larger than its run has never wrapped, so it can grow when the run is lengthened.
         size = max(saved["settings"]["max_size"], self._buffer.storage.max_size)
         self._allocate(size)

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from canter.training.experience.episodes import EpisodeLog, RewardScaler
     from canter.training.experience.tight_loop import TightLoop
 
-_REWARD, _DONE = ("next", "reward"), ("next", "done")
+_REWARD, _DONE, _TERMINATED = ("next", "reward"), ("next", "done"), ("next", "terminated")
 
 
 class Stepping(Experience):
@@ -109,9 +109,10 @@ class Envs(Stepping):
         from canter.training.experience.episodes import EpisodeLog, PeakScaler, RewardScaler
 
         self._episodes = EpisodeLog(rows)
-        settings, by_peak = self._settings, getattr(self._settings, "reward_scale", "") == "peak"
-        name, kind = ("peak", PeakScaler) if by_peak else ("reward", RewardScaler)
-        self._scaler = kind(rows, settings.gamma) if settings.normalize_rewards else None
+        settings = self._settings
+        self._by_peak = getattr(settings, "normalize_rewards_by", "") == "peak"
+        name, kind = ("peak", PeakScaler) if self._by_peak else ("reward", RewardScaler)
+        self._scaler: Any = kind(rows, settings.gamma) if settings.normalize_rewards else None
         self._sums = [self._episodes, self._scaler] if self._scaler else [self._episodes]
         self._moments |= {name: self._scaler.moments} if self._scaler else {}
 
@@ -121,7 +122,9 @@ class Envs(Stepping):
         self._episodes.add(reward, done)
         if self._settings.clip_rewards:
             reward.clip(-1, 1, out=reward)
-        if self._scaler:
+        if self._by_peak and self._scaler:
+            self._scaler.observe(reward, done, batch[_TERMINATED])
+        elif self._scaler:
             self._scaler.observe(reward, done)
         return batch
 

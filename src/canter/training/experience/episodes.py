@@ -67,22 +67,34 @@ class RewardScaler:
         self.moments.load_state_dict(state["moments"])
 
 
-class PeakScaler(RewardScaler):
-    """Divides rewards by the largest size of their discounted sum so far, so values lie near ±1 (Lee et al., 2025)."""
+class PeakScaler:
+    """Divides rewards by the largest size of their discounted sum so far, so values lie near ±1 (Lee et al., 2025).
+
+    A value looks past a time limit, so a truncated episode counts as if its rewards went on.
+    """
 
     def __init__(self, rows: int, gamma: float) -> None:
-        super().__init__(rows, gamma)
-        self.moments: Any = _Peak()
+        self._gamma, self.moments = gamma, _Peak()
+        self.running = np.zeros((rows, 2))  # Each row's discounted sum of rewards, and of ones.
+
+    def observe(self, reward: np.ndarray, done: np.ndarray, terminated: np.ndarray) -> None:
+        """Take in `[rows, time, 1]` arrays."""
+        self.moments.size = _peak(reward, done, terminated, self._gamma, self.running, self.moments.size)
 
     def scale(self, reward: np.ndarray) -> np.ndarray:
         return reward / (self.moments.size or 1.0)
 
+    def state_dict(self) -> dict[str, Any]:
+        return {"running": self.running.copy()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.running[:] = state["running"]
+
 
 class _Peak:
-    size = 0.0
+    """It is saved with the normalisers, and so goes with the networks to `--init-from`."""
 
-    def update(self, sums: np.ndarray) -> None:
-        self.size = max(self.size, _largest_size(sums))
+    size = 0.0
 
     def state_dict(self) -> dict[str, Any]:
         return {"size": self.size}
@@ -92,8 +104,22 @@ class _Peak:
 
 
 @kernel
-def _largest_size(values: np.ndarray) -> float:
-    return np.abs(values).max()
+def _peak(
+    reward: np.ndarray,
+    done: np.ndarray,
+    terminated: np.ndarray,
+    gamma: float,
+    running: np.ndarray,
+    peak: float,
+) -> float:
+    for row in range(reward.shape[0]):
+        for time in range(reward.shape[1]):
+            total, weight = gamma * running[row, 0] + reward[row, time, 0], gamma * running[row, 1] + 1
+            running[row, 0], running[row, 1] = (0.0, 0.0) if done[row, time, 0] else (total, weight)
+            if done[row, time, 0] and not terminated[row, time, 0] and gamma < 1:
+                total /= weight * (1 - gamma)
+            peak = max(peak, abs(total))
+    return peak
 
 
 @kernel

@@ -42,10 +42,12 @@ class OffPolicySettings(_ReplaySettings):
     """For an algorithm that learns from a `Replay`."""
 
     frames: int | None = 100_000
-    reward_scale: Literal["deviation", "peak"] = setting(
-        "deviation", "what --normalize-rewards divides by: that of the discounted return so far"
+    normalize_rewards_by: Literal["deviation", "peak"] = setting(
+        "deviation", "divide rewards by the deviation, or by the peak, of the discounted return so far"
     )
-    warmup_frames: int = setting(1000, "frames of random actions before the first update", at_least=0)
+    warmup_frames: int = setting(
+        1000, "frames of random actions before the first update; at most a fifth of any --minutes", at_least=0
+    )
     warmup_hold: int = setting(
         1, "steps for which each of those random actions is kept, to get further from the start", at_least=1
     )
@@ -85,7 +87,7 @@ class OffPolicySettings(_ReplaySettings):
                 "buffer holds. Lower it, or raise --buffer-size."
             )
         if not self.normalize_rewards:
-            self.refuse_changed(["reward_scale"], "{} needs --normalize-rewards.")
+            self.refuse_changed(["normalize_rewards_by"], "{} needs --normalize-rewards.")
         if self.frames and self.warmup_frames >= self.frames:
             if "warmup_frames" not in given:
                 return replace(self, warmup_frames=self.frames // 2)
