@@ -48,6 +48,7 @@ class StrideSettings(OffPolicySettings):
     @classmethod
     def defaults_for(cls, interface: Any) -> dict[str, Any]:
         defaults = super().defaults_for(interface) | {"normalize_rewards": True}
+        defaults["noise_hold"] = max(cls.noise_hold // interface.actions.size, 4)  # Or many joints topple.
         if interface.discrete:
             defaults |= {"noise_hold": 64, "updates_per_frame": 0.25, "batch_size": 64, "warmup_frames": 1000}
         if interface.has_images:
@@ -79,15 +80,13 @@ class Stride(Algorithm):
         settings.refuse_changed(unused, f"{{}} is not for this env's {kind} actions.")
         if not self.discrete:
             self.critics = training.Critics(settings, self.actor, settings.num_critics, bins=settings.bins)
-        constraint = self.make_constraint()  # Before the targets are copied.
+        norms = self.make_constraint()  # Before the targets are copied.
         self.loss = training.Loss(self.make_loss(), settings.device)
         if not self.discrete:
             groups["actor"] = self.actor.head_parameters(), settings.actor_lr or settings.lr / 5
             groups["alpha"] = [self.loss.base.log_alpha], settings.lr / 4
         targets = objectives.SoftUpdate(self.loss.base, tau=settings.tau)
-        self.learner = training.Learner(
-            self, self.loss, groups=groups, targets=targets, constraint=constraint
-        )
+        self.learner = training.Learner(self, self.loss, groups=groups, targets=targets, constraint=norms)
         self.replay = training.Replay(experience, self.actor, squared_errors=False, random_warmup=False)
 
     @classmethod

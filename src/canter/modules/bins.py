@@ -26,7 +26,7 @@ class ValueBins(nn.Module):
     places: Tensor
     centres: Tensor
 
-    def __init__(self, count: int = 48, limit: float = 1.5, curvature: float = 2.0) -> None:
+    def __init__(self, count: int = 48, limit: float = 1.5, curvature: float = 1.0) -> None:
         super().__init__()
         if not (count >= 2 and 0 < limit < math.inf and 0 < curvature <= 20):
             raise UsageError(
