@@ -104,7 +104,7 @@ def publish(results: dict[str, dict[str, list[dict]]]) -> None:
         axes.set(title=env, xscale="log", xlabel="CPU seconds")
         axes.grid(alpha=0.3)
     figure.axes[0].set_ylabel("return")
-    figure.axes[0].legend(fontsize="small")
+    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=4)
     figure.savefig(DOCS / "images" / "time-to-score.png", dpi=110)
     header = ["env", "trainer", "seconds", "frames", "return of each seed", "target"]
     fill(DOCS / "auto.md", "time to score", table(header, rows, left=2))
