@@ -71,7 +71,10 @@ def of_loss(name: str, is_small: bool, quick: bool = True) -> Workload:
             warnings.simplefilter("ignore")
             yield warmed(side, *loss_update(name, side, is_small))
 
-    return Workload(name.removesuffix("Loss"), setup, quick=quick)
+    size = "64 × 64" if is_small else "3 × 128"
+    return Workload(
+        f"{name.removesuffix('Loss')}, {size}{', beside compiled' * (not quick)}", setup, quick=quick
+    )
 
 
 class Residual(nn.Module):

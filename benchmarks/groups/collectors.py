@@ -62,7 +62,8 @@ def pendulum(kind: str, make_policy: Callable[[str], Any] = plain_mlp) -> Worklo
             stream = iter(collector)
             yield lambda: [next(stream).numel() for _ in range(batches)]
 
-    return Workload(f"Pendulum, {kind}, a batch", setup, units=batches, quick=kind == "single")
+    name = f"Pendulum, {kind}{', with own layers' * (make_policy is own_actor)}, a batch"
+    return Workload(name, setup, units=batches, quick=kind == "single")
 
 
 def pong(kind: str, frameskip: int, batches: int = 8) -> Workload:

@@ -98,9 +98,9 @@ _AUTO = [
         ("Hopper-v5", 100_000, 3000),
         ("Walker2d-v5", 100_000, 4000),
         ("Ant-v5", 100_000, 2000),
-        ("Humanoid-v5", 100_000, 2000),
         ("dm_control:walker/run", 100_000, 600),
         ("dm_control:cheetah/run", 100_000, 730),
+        ("Humanoid-v5", 100_000, 2000),
     )
 ]
 

@@ -241,8 +241,9 @@ class Training:
     def _callback_stops(self, row: dict[str, Any]) -> bool:
         try:
             return self.ranks.led(self._ask_callback, row)
-        except (Exception, SystemExit):
-            self._save()
+        except (Exception, SystemExit) as error:
+            if isinstance(error, Exception) or self.ranks.size == 1:  # An exit leaves no rank to save with.
+                self._save()
             raise
 
     def _ask_callback(self, row: dict[str, Any]) -> bool:
