@@ -68,6 +68,8 @@ def test_learns_a_delayed_reward(name, discrete, view, tmp_path):
     frames = 250 if name == "redq" else 700 if view in ("image", "dict") else 1000
     env = functools.partial(Delayed, discrete, view, masked=discrete)
     settings = {"frames": frames, "warmup_frames": 100, "target_every": 2, "tau": 0.05, "eval_episodes": 20}
+    if view == "dict" and not discrete:  # With the defaults for images, the actor would take 75 small steps.
+        settings |= {"updates_per_frame": 1, "lr": 2e-3}
     agent = canter.train(name, env, out=tmp_path, progress=False, threads=1, **settings)
     assert agent.summary["return"] > 0.88  # Random actions get about 0.55.
 
