@@ -111,7 +111,8 @@ class Envs(Stepping):
         self._episodes = EpisodeLog(rows)
         settings = self._settings
         self._by_peak = getattr(settings, "normalize_rewards_by", "") == "peak"
-        name, kind = ("peak", PeakScaler) if self._by_peak else ("reward", RewardScaler)
+        kind: Any = PeakScaler if self._by_peak else RewardScaler
+        name = "peak" if self._by_peak else "reward"
         self._scaler: Any = kind(rows, settings.gamma) if settings.normalize_rewards else None
         self._sums = [self._episodes, self._scaler] if self._scaler else [self._episodes]
         self._moments |= {name: self._scaler.moments} if self._scaler else {}
