@@ -9,7 +9,7 @@ from gymnasium import spaces
 
 import canter
 from canter.core.errors import UsageError
-from canter.sources.envs.video import write_video
+from canter.core.video import write_video
 
 ffmpeg = pytest.importorskip("imageio_ffmpeg")
 BRIEF = {"threads": 1, "frames": 8, "num_envs": 1, "rollout_steps": 8, "eval_episodes": 1, "backend": "torch"}

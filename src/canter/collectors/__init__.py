@@ -1,7 +1,7 @@
 """Collectors, which iterate over batches of steps."""
 
-from canter.collectors.multi import MultiAsyncCollector, MultiSyncCollector
+from canter.collectors.multi import AsyncCollector, MultiAsyncCollector, MultiSyncCollector
 from canter.collectors.remote import RayCollector
 from canter.collectors.single import Collector
 
-__all__ = ["Collector", "MultiAsyncCollector", "MultiSyncCollector", "RayCollector"]
+__all__ = ["AsyncCollector", "Collector", "MultiAsyncCollector", "MultiSyncCollector", "RayCollector"]

@@ -49,6 +49,7 @@ class BaseCollector(ABC):
         split_trajs: bool | None = None,
         exploration_type: InteractionType | None = InteractionType.RANDOM,
         replay_buffer: Any = None,
+        reset_at_each_iter: bool = False,
     ) -> None:
         if not (frames_per_batch >= 1 and frames_per_batch % 1 == 0):
             raise UsageError(
@@ -73,6 +74,7 @@ class BaseCollector(ABC):
             "policy_device": _first_device(policy_device, device),
             "env_device": _first_device(env_device),
             "max_frames_per_traj": max_frames_per_traj,
+            "reset_at_each_iter": reset_at_each_iter,
             "exploration_type": None if exploration_type is None else InteractionType(exploration_type),
         }
         self._given_weights: Weights | None = None
@@ -186,6 +188,8 @@ class BaseCollector(ABC):
         return self._form.pack(record, self._storing_device)
 
     def _finish(self, record: Record, source: int) -> TensorDictBase | None:
+        if self._rollout_options["reset_at_each_iter"]:
+            self._ids.restart()
         record[TRAJECTORY_IDS] = self._ids.label(record, source)
         self.frames += self.frames_per_batch
         if self._split_trajs:
@@ -197,11 +201,15 @@ class BaseCollector(ABC):
             batch = self._postproc(batch)
         if self._replay_buffer is None:
             return batch
+        self._replay_buffer.extend(self._as_rows(batch))
+        return None
+
+    def _as_rows(self, batch: TensorDictBase) -> TensorDictBase:
+        """`batch` with a step in each row of the replay buffer."""
         in_lanes = getattr(getattr(self._replay_buffer, "storage", None), "ndim", 1) == 2
         if batch.ndim != 1 + in_lanes:
             batch = batch.reshape(-1, batch.shape[-1]) if in_lanes else batch.reshape(-1)
-        self._replay_buffer.extend(batch)
-        return None
+        return batch
 
     def _require_running(self) -> None:
         if self._is_shut_down:

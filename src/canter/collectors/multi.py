@@ -213,3 +213,15 @@ class MultiAsyncCollector(MultiCollector):
     """
 
     _is_sync = False
+
+
+class AsyncCollector(MultiAsyncCollector):
+    """One worker, which collects the following batch while you work on the last one.
+
+    The arguments are those of `Collector`, and `timeout` is that of `MultiSyncCollector`.
+    """
+
+    def __init__(
+        self, create_env_fn: MakeEnv | EnvBase, policy: Callable[..., Any] | None = None, **options: Any
+    ) -> None:
+        super().__init__([create_env_fn], policy, **options)

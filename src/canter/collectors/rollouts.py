@@ -19,7 +19,6 @@ from canter.core.seeding import derive_seed
 from canter.envs.base import EnvBase
 from canter.envs.batched import EnvCreator, MakeEnv
 from canter.envs.rollout import Allocate
-from canter.envs.transforms.env import TransformedEnv
 from canter.envs.transforms.episodes import StepCounter
 from canter.envs.transforms.recurrent import with_policy_state
 
@@ -42,6 +41,7 @@ class Rollouts:
         env_device: torch.device | None,
         max_frames_per_traj: int | None,
         exploration_type: InteractionType | None,
+        reset_at_each_iter: bool = False,
     ) -> None:
         if isinstance(env, EnvBase) and env_kwargs:
             raise UsageError("create_env_kwargs need a function that makes the env, not the env itself.")
@@ -64,6 +64,7 @@ class Rollouts:
             *(w.device for w in weights_of(self.policy).values()),
         ]
         self._streams = _Streams({device for device in devices if device and device.type == "cuda"})
+        self._resets_each_time = reset_at_each_iter
         self._idle_outputs: Record | None = None
         self._captured: Any = None
 
@@ -75,6 +76,8 @@ class Rollouts:
         callback: Callable[[Record], object] | None = None,
     ) -> Record:
         """The following steps, as `[rows, steps, ...]`."""
+        if self._resets_each_time:
+            self.flat.restart()
         with self._streams.in_use(), set_interaction_type(self._exploration_type):
             # Made anew for each batch, so that no drawn action is left outside the saved state.
             policy = self._warm_up_policy() if at_random else self._flat_policy()
@@ -187,7 +190,7 @@ def _prepared(env: EnvBase, device: torch.device | None, max_frames_per_traj: in
         raise UsageError(
             "The env already counts its steps. Give the limit to its StepCounter, not as max_frames_per_traj."
         )
-    return TransformedEnv(env, StepCounter(max_frames_per_traj), auto_unwrap=False)
+    return env._transformed_kind(env, StepCounter(max_frames_per_traj), auto_unwrap=False)
 
 
 def _is_on(actual: torch.device, wanted: torch.device) -> bool:

@@ -36,6 +36,7 @@ class Collector(BaseCollector):
         postproc: maps each batch to what is handed out.
         split_trajs: give each piece of an episode a row, padded; `("collector", "mask")` marks true steps.
         replay_buffer: extend this with each batch, and yield None.
+        reset_at_each_iter: begin new episodes with every batch. The last step of a batch is not marked as done.
     """
 
     env: EnvBase

@@ -17,10 +17,11 @@ from canter.data.samplers.prioritized import PrioritizedSampler
 from canter.data.samplers.slices import PrioritizedSliceSampler, SliceSampler
 from canter.data.samplers.uniform import RandomSampler, SamplerWithoutReplacement
 from canter.data.storages.columns import LazyTensorStorage
+from canter.data.storages.given import TensorStorage
 from canter.data.storages.lists import CompressedListStorage, ListStorage
 from canter.data.storages.memmap import LazyMemmapStorage
 from canter.data.tensordict_buffers import TensorDictReplayBuffer
-from canter.data.writers import RoundRobinWriter, TensorDictRoundRobinWriter
+from canter.data.writers import RoundRobinWriter, TensorDictMaxValueWriter, TensorDictRoundRobinWriter
 
 __all__ = [
     "Binary",
@@ -42,9 +43,11 @@ __all__ = [
     "RoundRobinWriter",
     "SamplerWithoutReplacement",
     "SliceSampler",
+    "TensorDictMaxValueWriter",
     "TensorDictPrioritizedReplayBuffer",
     "TensorDictReplayBuffer",
     "TensorDictRoundRobinWriter",
     "TensorSpec",
+    "TensorStorage",
     "Unbounded",
 ]

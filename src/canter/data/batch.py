@@ -5,14 +5,16 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
-from tensordict import NonTensorStack, TensorDict, TensorDictBase
+from tensordict import NonTensorData, NonTensorStack, TensorDict, TensorDictBase, is_tensorclass
 
 from canter.core.arrays import NUMPY_DTYPES, TORCH_DTYPES
 from canter.core.errors import UsageError
 from canter.core.record import Key, Record, nest
 from canter.data.arrays import to_device
+from canter.data.classes import class_named, name_of
 
 # For the path of each container: its kind, and the batch dimensions that a TensorDict has beyond the rows.
+# A tensorclass's kind also has its name, and that of a dict its keys that are integers, each after a space.
 # TensorDicts with no such dimensions are left out, so the structure of a flat record is empty.
 Structure: TypeAlias = dict[tuple[str, ...], tuple[str, tuple[int, ...]]]
 
@@ -33,6 +35,12 @@ class Batch(NamedTuple):
     size: int
     lanes: int = 1
     objects: Sequence[Any] | None = None  # In place of the record, for items that are not only tensors.
+
+    def rows(self, picked: np.ndarray) -> "Batch":
+        record = {key: array[picked] for key, array in self.record.items()}
+        return Batch(
+            record, self.structure, len(picked), 1, self.objects and [self.objects[i] for i in picked]
+        )
 
 
 def split(data: Any, dims: int, convert: bool = True) -> tuple[Record, Structure]:
@@ -64,6 +72,16 @@ def _split(
         children = data.items()
     elif type(data) is dict and data and all(isinstance(name, str) for name in data):
         into[path], children = ("dict", ()), data.items()
+    elif convert and type(data) is dict and data and _has_distinct_names(data):
+        numbers = [str(name) for name in data if type(name) is int]
+        into[path], children = (
+            (" ".join(["dict", *numbers]), ()),
+            ((str(k), child) for k, child in data.items()),
+        )
+    elif convert and is_tensorclass(data) and not isinstance(data, NonTensorData | NonTensorStack):
+        into[path] = (f"tensorclass {name_of(type(data))}", tuple(data.batch_size[dims:]))
+        fields = ((name, getattr(data, name)) for name in data.__dataclass_fields__)
+        children = ((name, child) for name, child in fields if child is not None)
     elif type(data) in (list, tuple) and data:
         into[path], children = (type(data).__name__, ()), ((str(i), child) for i, child in enumerate(data))
     else:
@@ -80,6 +98,10 @@ def _split(
             except (TypeError, RuntimeError):  # Another device or dtype, or a gradient.
                 pass
         _split(child, (*path, name), dims, convert, record, into)
+
+
+def _has_distinct_names(data: dict[Any, Any]) -> bool:
+    return all(type(name) in (str, int) for name in data) and len(set(map(str, data))) == len(data)
 
 
 def _refuse_unlike_members(data: TensorDictBase, path: tuple[str, ...]) -> None:
@@ -104,7 +126,7 @@ def _as_array(value: Any, key: Key, convert: bool) -> Any:
         return value.numpy(force=True) if value.is_cpu and value.dtype in NUMPY_DTYPES else value.detach()
     raise NotTensorsError(
         f"{key!r} is a {type(value).__name__}, but this storage holds only dense tensors, alone or in "
-        "TensorDicts, lists, tuples and dicts whose keys are strings. Leave it out, or use a ListStorage."
+        "TensorDicts, tensorclasses, lists, tuples and dicts. Leave it out, or use a ListStorage."
     )
 
 
@@ -175,12 +197,15 @@ def _build(
         return tree
     kind, extra = structure.get(path, _PLAIN_TENSORDICT)
     built = {name: _build(child, (*path, name), structure, shape, device) for name, child in tree.items()}
+    kind, *details = kind.split()
     match kind:
+        case "tensorclass":
+            return class_named(details[0])(**built, batch_size=shape + extra, device=device)
         case "tensordict":
             return TensorDict(built, shape + extra, device=device)
         case "tensor":
             return built[BARE_KEY]
         case "dict":
-            return built
+            return {int(name) if name in details else name: child for name, child in built.items()}
     members = [built[str(place)] for place in range(len(built))]
     return members if kind == "list" else tuple(members)

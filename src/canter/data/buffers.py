@@ -47,7 +47,10 @@ class ReplayBuffer(FlatBuffer):
         prefetch: this many batches of `batch_size` are made ahead, in a thread.
         generator: a torch generator or a seed; by default a seed from torch's global generator.
         multi_step: gives sampled steps their n-step returns.
+        collate_fn: makes the batch from what was read: the list of a `ListStorage`'s items, or else their stack.
     """
+
+    _collate: Callable[[Any], Any] | None = None
 
     @checks_arguments
     def __init__(
@@ -61,7 +64,9 @@ class ReplayBuffer(FlatBuffer):
         prefetch: int | None = None,
         generator: torch.Generator | int | None = None,
         multi_step: MultiStep | None = None,
+        collate_fn: Callable[[Any], Any] | None = None,
     ) -> None:
+        self._collate = collate_fn
         self._prefetcher = Prefetcher(positive_count(prefetch, "prefetch")) if prefetch else None
         self._batch_size = self._checked_size(batch_size)
         self._pipeline = Pipeline()
@@ -91,6 +96,8 @@ class ReplayBuffer(FlatBuffer):
         if self._pipeline.steps:
             data = self._pipeline.write(data)
         rows = self._store(batches_of_item(data, self.storage))
+        if rows[0] < 0:
+            return None
         return int(rows[0]) if self.storage.ndim == 1 else index_of(self.storage, rows)
 
     @torch.compiler.disable
@@ -126,7 +133,7 @@ class ReplayBuffer(FlatBuffer):
         with self._exclusive():
             picked = self.storage._select(index if key is None else slice(None))
             rows = picked.reshape(-1)
-            form = self.storage._structure_of(rows)
+            form = self._form_of(rows)
             content = (
                 self.storage._items(rows) if form is None else self.storage._gather(rows, self._keys(key))
             )
@@ -147,15 +154,7 @@ class ReplayBuffer(FlatBuffer):
                 if rows.ndim
                 else batches_of_item(self._pipeline.write(data), self.storage)
             )
-            if (count := sum(batch.size for batch in batches)) != rows.size:
-                raise UsageError(f"The index picks {rows.size} rows, but the data has {count}.")
-            prepared = [
-                (batch.size, self.storage._prepare(self._admit(batch)[0])) for batch in batches if batch.size
-            ]
-            rows = rows.reshape(-1)
-            for size, content in prepared:
-                self.storage._replace(rows[:size], content)
-                rows = rows[size:]
+            self.storage._assign(rows.reshape(-1), [self._admit(batch)[0] for batch in batches])
 
     @torch.compiler.disable
     def update_priority(self, index: Any, priority: Any) -> None:
@@ -190,7 +189,7 @@ class ReplayBuffer(FlatBuffer):
 
     def _keys(self, key: Key | None) -> list[Key] | None:
         """The columns that make up `key`; None for all, which a transform may need."""
-        if key is None or self._pipeline.steps or isinstance(self.storage, ListStorage):
+        if key is None or self._pipeline.steps or self._collate or isinstance(self.storage, ListStorage):
             return None
         parts = key_parts(key)
         return [
@@ -209,6 +208,9 @@ class ReplayBuffer(FlatBuffer):
 
     def _store(self, batches: list[Batch]) -> np.ndarray:
         admitted = [self._admit(batch) for batch in batches]
+        if self._ranks_rows:
+            places = [self._write_ranked(*each) for each in admitted if each[0].size]
+            return np.concatenate([np.zeros(0, np.int64), *places])
         before = self._write([batch for batch, _ in admitted], [priorities for _, priorities in admitted])
         return self.storage._rows_from(before, sum(batch.size for batch in batches))
 
@@ -231,7 +233,7 @@ class ReplayBuffer(FlatBuffer):
     def _make_sample(self, batch_size: int, lock: contextlib.AbstractContextManager[Any]) -> _Sample:
         with lock:
             draw = self._draw(batch_size)
-            form = self.storage._structure_of(draw.rows)
+            form = self._form_of(draw.rows)
             mixed = form is None and self._multi_step is None
             content = self.storage._items(draw.rows) if mixed else self._gather(draw.rows)
             ends_pass = self.sampler.ran_out
@@ -250,7 +252,7 @@ class ReplayBuffer(FlatBuffer):
         if form is None:
             if not shape:
                 return content[0], extras
-            content = objects.stack(content)
+            content = (self._collate or objects.stack)(content)
         if draw.slice_ends is not None:
             stored = content if form is not None else tensors_in(content)
             extras |= slice_flags(stored, draw.slice_ends)
@@ -259,7 +261,14 @@ class ReplayBuffer(FlatBuffer):
             return content, extras
         if len(shape) != 1:
             content = {key: array.reshape((*shape, *array.shape[1:])) for key, array in content.items()}
-        return join(content, form[0], shape, form[1]), extras
+        data = join(content, form[0], shape, form[1])
+        return self._collate(data) if self._collate and shape else data, extras
+
+    def _form_of(self, rows: np.ndarray) -> tuple[Structure, torch.device] | None:
+        """None where the rows are read as a list of items."""
+        if self._collate and isinstance(self.storage, ListStorage) and self._multi_step is None:
+            return None
+        return self.storage._structure_of(rows)
 
     def _labelled(self, content: Any, form: Any, rows: np.ndarray, extras: Record, sampled: bool) -> Any:
         return content

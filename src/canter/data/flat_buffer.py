@@ -19,7 +19,7 @@ from canter.data.samplers.base import Draw, Sampler
 from canter.data.samplers.slices import SliceSampler, slice_flags
 from canter.data.storages.base import Storage
 from canter.data.stream import Stream
-from canter.data.writers import RoundRobinWriter
+from canter.data.writers import RoundRobinWriter, TensorDictMaxValueWriter
 
 DUMP_NAME = "buffer.canter"
 _KIND, _VERSION = "replay buffer", 1
@@ -27,6 +27,8 @@ _KIND, _VERSION = "replay buffer", 1
 
 class FlatBuffer:
     """A storage, a sampler and a writer. The flat methods know no TensorDict, transform or prefetching."""
+
+    _ranks_rows = False
 
     def __init__(
         self,
@@ -47,8 +49,15 @@ class FlatBuffer:
                 raise TypeError(f"{name} must be an instance of one of canter.data's classes, not {part!r}.")
         if multi_step is not None and isinstance(sampler, SliceSampler):
             raise UsageError("multi_step is for single steps. For slices, pass the MultiStep as a transform.")
+        self._ranks_rows = isinstance(writer, TensorDictMaxValueWriter)
+        if self._ranks_rows and (storage.ndim != 1 or multi_step or isinstance(sampler, SliceSampler)):
+            raise UsageError(
+                "A TensorDictMaxValueWriter keeps no order of time, which slices and ndim=2 need."
+            )
         self._stream = Stream(generator)
         sampler._attach(storage)
+        if sampler._follows_writes and len(storage):
+            _show_stored_rows(sampler, storage)
         self.storage, self.sampler, self.writer, self._multi_step = storage, sampler, writer, multi_step
 
     def __len__(self) -> int:
@@ -64,7 +73,11 @@ class FlatBuffer:
 
     def extend_flat(self, record: Record) -> None:
         """Write arrays that start with [rows], or with [envs, time] if the storage has two dimensions."""
-        self._write([as_batch(record, {}, self.storage.ndim)], [None])
+        batch = as_batch(record, {}, self.storage.ndim)
+        if self._ranks_rows:
+            self._write_ranked(batch, None)
+        else:
+            self._write([batch], [None])
 
     def sample_flat(self, batch_size: int) -> Record:
         """New arrays that start with [batch_size], with the rows as "index" and any "priority_weight"."""
@@ -161,6 +174,25 @@ class FlatBuffer:
                 self._commit(*each)
         return before
 
+    def _write_ranked(self, batch: Batch, priorities: np.ndarray | None) -> np.ndarray:
+        """Write those rows of `batch` that the writer keeps, and return their places."""
+        storage, sampler = self.storage, self.sampler
+        assert isinstance(self.writer, TensorDictMaxValueWriter)
+        with self._exclusive():
+            places, size = self.writer._places(storage, batch), len(storage)
+            sampler._prepare(batch, priorities)  # Raises before anything is written.
+            order = places.argsort()
+            new, old = order[places[order] >= size], np.flatnonzero((places >= 0) & (places < size))
+            replacing = storage._prepare(batch.rows(old)) if len(old) else None
+            self._write([batch.rows(new)], [None if priorities is None else priorities[new]])
+            if len(old):
+                storage._replace(places[old], replacing)
+                fresh = np.full(len(old), getattr(sampler, "_max_priority", 1.0))
+                sampler._update_priority(
+                    storage, places[old], fresh if priorities is None else priorities[old]
+                )
+        return places
+
     def _commit(self, size: int, marks: Any, rows: Any) -> None:
         storage = self.storage
         for start, first, count in self.writer._spans(storage, size):
@@ -218,6 +250,18 @@ class FlatBuffer:
 
 class EmptyBufferError(UsageError, RuntimeError):
     """There is nothing to sample. A RuntimeError too, as in TorchRL."""
+
+
+def _show_stored_rows(sampler: Sampler, storage: Storage) -> None:
+    """Let a sampler that follows every write catch up with the rows that `storage` came with."""
+    rows = storage._newest_rows(len(storage))
+    record = (
+        {}
+        if storage._structure_of(rows) is None or not isinstance(sampler, SliceSampler)
+        else storage._gather(rows)
+    )
+    batch = Batch(record, storage._structure, len(rows), storage._lanes)
+    sampler._commit(storage, len(rows), sampler._prepare(batch, None))
 
 
 def _as_new_tensors(tree: Any) -> Any:

@@ -1,19 +1,24 @@
 """What users write, made into the batches that a storage takes."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Protocol
 
 import torch
-from tensordict import LazyStackedTensorDict, TensorDictBase, is_tensor_collection
+from tensordict import LazyStackedTensorDict, TensorDictBase, is_tensor_collection, is_tensorclass
 
 from canter.core.errors import UsageError
 from canter.core.record import Record, as_key
 from canter.data.batch import Batch, NotTensorsError, as_batch, split, stack_records
-from canter.data.storages.base import Storage
-from canter.data.storages.lists import ListStorage
 
 
-def batches_of_rows(data: Any, storage: Storage) -> list[Batch]:
+class Destination(Protocol):
+    """What is needed of a storage."""
+
+    ndim: int
+    _takes_any_item: bool
+
+
+def batches_of_rows(data: Any, storage: Destination) -> list[Batch]:
     """For `extend`: a list holds items, and any other container holds their entries, stacked."""
     if isinstance(data, TensorDictBase):
         if not data.ndim:
@@ -24,7 +29,9 @@ def batches_of_rows(data: Any, storage: Storage) -> list[Batch]:
             return _batches_of_items(data.unbind(0), storage)
     elif is_sequence_of_items(data):
         return _batches_of_items(data, storage)
-    any_item = isinstance(storage, ListStorage)
+    any_item = storage._takes_any_item
+    if any_item and is_tensorclass(data):
+        return _batches_of_items(data, storage)
     try:
         record, structure = split(data, storage.ndim, convert=not (any_item and isinstance(data, tuple)))
     except NotTensorsError:
@@ -34,9 +41,9 @@ def batches_of_rows(data: Any, storage: Storage) -> list[Batch]:
     return [as_batch(record, structure, storage.ndim)]
 
 
-def batches_of_item(data: Any, storage: Storage) -> list[Batch]:
+def batches_of_item(data: Any, storage: Destination) -> list[Batch]:
     """For `add`: one item or, with two dimensions, one step of each env."""
-    if isinstance(storage, ListStorage):
+    if storage._takes_any_item:
         return _batches_of_items([data], storage)
     envs = storage.ndim == 2 and not (isinstance(data, TensorDictBase) and not data.ndim)
     record, structure = split(data, int(envs))
@@ -68,8 +75,8 @@ def tensors_in(item: Any, path: tuple[str, ...] = ()) -> Record:
     return record
 
 
-def _batches_of_items(items: Iterable[Any], storage: Storage) -> list[Batch]:
-    if not isinstance(storage, ListStorage):
+def _batches_of_items(items: Iterable[Any], storage: Destination) -> list[Batch]:
+    if not storage._takes_any_item:
         parts = [split(item, storage.ndim - 1) for item in items]
         records = [record for record, _ in parts]
         return [as_batch(stack_records(records), parts[0][1], storage.ndim)] if parts else []

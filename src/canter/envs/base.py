@@ -125,6 +125,9 @@ class EnvBase(Packing):
 
         Other rows and other keys keep the values that `tensordict` has.
         """
+        return self._reset_marked(tensordict, **kwargs)
+
+    def _reset_marked(self, tensordict: TensorDictBase | None, **kwargs: Any) -> TensorDictBase:
         given = {} if tensordict is None else self._unpack_record(tensordict)
         marks = given.pop("_reset", None)
         mask = (
@@ -144,6 +147,9 @@ class EnvBase(Packing):
 
     def step(self, tensordict: TensorDictBase) -> TensorDictBase:
         """Take the action in `tensordict`, write what followed under its `next`, and return it."""
+        return self._step_into(tensordict)
+
+    def _step_into(self, tensordict: TensorDictBase) -> TensorDictBase:
         record = self._unpack_record(tensordict)
         if missing := [key for key in self.action_keys if key not in record]:
             raise UsageError(f"step needs {missing[0]!r} in the TensorDict, which holds {list(record)}.")

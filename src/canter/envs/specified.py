@@ -1,9 +1,10 @@
 """The specs of an env, under the names by which users set and read them."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
+from tensordict import TensorDict
 
 from canter.core.record import FLAGS, Key, key_parts, sibling_key
 from canter.core.specs import Categorical, Composite, TensorSpec, Unbounded, stack_specs
@@ -31,7 +32,7 @@ class _SpecGroup:
         if not isinstance(spec, TensorSpec | Composite):
             raise TypeError(f"{self._kind}_spec must be a spec from canter.data, not {type(spec).__name__}.")
         env._follow_batch_size()
-        group = Composite(shape=env.batch_size, device=env.device, names=_names(spec, env.batch_size))
+        group = env._group_kind(shape=env.batch_size, device=env.device, names=_names(spec, env.batch_size))
         group.update(spec if isinstance(spec, Composite) else {self._kind: spec})
         env._specs[self._kind] = _with_all_flags(group) if self._kind == "done" else group
         env._specs_changed()
@@ -64,11 +65,19 @@ class Specified:
     observation_spec_unbatched = _Unbatched("observation_spec")
     action_spec_unbatched = _Unbatched("action_spec")
     reward_spec_unbatched = _Unbatched("reward_spec")
+    full_observation_spec_unbatched = _Unbatched("full_observation_spec")
+    full_action_spec_unbatched = _Unbatched("full_action_spec")
+    full_reward_spec_unbatched = _Unbatched("full_reward_spec")
+    done_spec_unbatched = full_done_spec_unbatched = _Unbatched("done_spec")
+    state_spec_unbatched = full_state_spec_unbatched = _Unbatched("state_spec")
+    _group_kind: ClassVar[type[Composite]] = Composite
 
     def __init__(self, *, device: Device = None, batch_size: Shape | None = None) -> None:
         self.device = None if device is None else torch.device(device)
         self.batch_size = as_shape(batch_size)
-        self._specs = {kind: Composite(shape=self.batch_size, device=self.device) for kind in SPEC_KINDS}
+        self._specs = {
+            kind: self._group_kind(shape=self.batch_size, device=self.device) for kind in SPEC_KINDS
+        }
         self.reward_spec = Unbounded((*self.batch_size, 1))
         self.done_spec = Composite(shape=self.batch_size)
 
@@ -92,6 +101,17 @@ class Specified:
         for kind in SPEC_KINDS:
             stacked = stack_specs([specs[kind] for specs in members], f"the {kind} spec")
             setattr(self, f"full_{kind}_spec", stacked)
+
+    def fake_tensordict(self) -> TensorDict:
+        """Zeros with the keys, shapes and dtypes of one step, `next` included. The env is not run."""
+
+        def zeros(*kinds: str) -> TensorDict:
+            data = self._specs["observation"].zero()
+            for kind in kinds:
+                data.update(self._specs[kind].zero())
+            return data
+
+        return zeros("state", "action", "done").set("next", zeros("reward", "done"))
 
     @property
     def _batch_rows(self) -> int:

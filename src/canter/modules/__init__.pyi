@@ -2,6 +2,8 @@ from .actors import Actor, ActorValueOperator, ProbabilisticActor, ValueOperator
 from .bins import ValueBins
 from .categorical import MaskedCategorical, OneHotCategorical
 from .convnet import ConvNet
+from .delta import TanhDelta
+from .dueling import DuelingCnnDQNet
 from .exploration import EGreedyModule, RandomPolicy
 from .gaussian import IndependentNormal, TanhNormal
 from .mlp import MLP
@@ -9,6 +11,7 @@ from .multi_agent import MultiAgentMLP
 from .noise import AdditiveGaussianModule, OrnsteinUhlenbeckProcessModule
 from .qvalue import QValueActor, QValueModule
 from .recurrent import GRUModule, LSTMModule, set_recurrent_mode
+from .renorm import BatchRenorm1d
 from .tanh import TanhModule
 
 __all__ = [
@@ -16,7 +19,9 @@ __all__ = [
     "Actor",
     "ActorValueOperator",
     "AdditiveGaussianModule",
+    "BatchRenorm1d",
     "ConvNet",
+    "DuelingCnnDQNet",
     "EGreedyModule",
     "GRUModule",
     "IndependentNormal",
@@ -29,6 +34,7 @@ __all__ = [
     "QValueActor",
     "QValueModule",
     "RandomPolicy",
+    "TanhDelta",
     "TanhModule",
     "TanhNormal",
     "ValueBins",

@@ -132,6 +132,7 @@ class TanhNormal(_Gaussian):
         high: the upper bound, likewise.
         event_dims: by default 1, or 0 for a scalar.
         tanh_loc: keep `loc` within ±`upscale`, as upscale · tanh(loc / upscale).
+        safe_tanh: has no effect, since a sample always stays inside the bounds.
     """
 
     def __init__(
@@ -143,6 +144,7 @@ class TanhNormal(_Gaussian):
         high: Tensor | float = 1.0,
         event_dims: int | None = None,
         tanh_loc: bool = False,
+        safe_tanh: bool = True,
     ) -> None:
         if event_dims is None:
             event_dims = 0 if loc is not None and loc.ndim == 0 else 1

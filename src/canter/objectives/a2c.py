@@ -51,7 +51,7 @@ class ReinforceLoss(OnPolicyLoss):
         **options: Any,
     ) -> None:
         super().__init__(actor_network, critic_network, **options)
-        self._make_targets(critic_network=delay_value and critic_network is not None)
+        self.make_targets(critic_network=delay_value and critic_network is not None)
 
     def forward(self, batch: TensorDictBase) -> TensorDict:
         seen = self._evaluate(batch)

@@ -10,6 +10,7 @@ from tensordict import TensorDictBase
 from torch import Tensor, nn
 
 from canter.core.errors import UsageError
+from canter.core.record import Key
 from canter.objectives.keys import MASK_KEY, KeyedModule
 from canter.objectives.shapes import spread
 from canter.objectives.stages import is_lazy, sized
@@ -65,13 +66,20 @@ class LossModule(KeyedModule):
 
     The target of the network `x` is the module `target_x`: a copy that stays in evaluation mode, takes no
     gradient, is in `state_dict()` and is not in `parameters()`. It is None when `x` is not delayed.
+
+    To write your own, define `forward`. List the entries that `set_keys` may rename in `default_keys`, and read their
+    names from `tensor_keys`. Call `make_targets` for the networks that `SoftUpdate` or `HardUpdate` should follow.
+
+    Args:
+        reduction: "mean", "sum" or "none", which is kept as `reduction`.
     """
 
-    default_value_estimator: ClassVar[ValueEstimators]
-    _value_estimators: ClassVar[tuple[ValueEstimators, ...]]
+    default_keys: ClassVar[dict[str, Key]] = {}
+    default_value_estimator: ClassVar[ValueEstimators] = ValueEstimators.TD0
+    _value_estimators: ClassVar[tuple[ValueEstimators, ...]] = tuple(ValueEstimators)[:4]
     value_estimator: ValueEstimator
 
-    def __init__(self, reduction: str | None) -> None:
+    def __init__(self, reduction: str | None = None) -> None:
         super().__init__()
         self.reduction = "mean" if reduction is None else reduction
         if self.reduction not in ("mean", "sum", "none"):
@@ -95,8 +103,9 @@ class LossModule(KeyedModule):
 
     def set_keys(self, **keys: Any) -> Self:
         super().set_keys(**keys)
-        shared = self.value_estimator.default_keys.keys() & self.default_keys.keys()
-        self.value_estimator.set_keys(**{name: getattr(self.tensor_keys, name) for name in shared})
+        if (estimator := vars(self).get("value_estimator")) is not None:
+            shared = estimator.default_keys.keys() & self.default_keys.keys()
+            estimator.set_keys(**{name: getattr(self.tensor_keys, name) for name in shared})
         return self
 
     def _target_pairs(self) -> list[tuple[nn.Module, nn.Module]]:
@@ -115,12 +124,14 @@ class LossModule(KeyedModule):
             target.eval()
         return self
 
-    def _make_targets(self, **delays: bool) -> None:
+    def make_targets(self, **delays: bool) -> None:
+        """For each `x=True`, copy the network `self.x` into `self.target_x`. For `x=False`, that is None."""
         memo: dict[int, Any] = {}  # One for all, so that targets share what their networks share.
         for name, delayed in delays.items():
             target = copy.deepcopy(getattr(self, name), memo).eval() if delayed else None
             setattr(self, f"target_{name}", target)
-        self._delayed = [name for name, delayed in delays.items() if delayed]
+        earlier = [name for name in self._delayed if name not in delays]
+        self._delayed = [*earlier, *(name for name, delayed in delays.items() if delayed)]
         self._lazy = [name for name in self._delayed if is_lazy(getattr(self, name))]
         for _, target in self._target_pairs():
             for weight in target.parameters():

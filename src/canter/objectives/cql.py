@@ -76,7 +76,7 @@ class CQLLoss(ContinuousSoftLoss):
         self.with_lagrange, self.lagrange_thresh = with_lagrange, lagrange_thresh
         if with_lagrange:
             self.log_alpha_prime = nn.Parameter(torch.zeros((), device=self._device()))
-        self._make_targets(actor_network=delay_actor, qvalue_network=delay_qvalue)
+        self.make_targets(actor_network=delay_actor, qvalue_network=delay_qvalue)
 
     def forward(self, batch: TensorDictBase) -> TensorDict:
         seen, alpha = self._unpack(batch), self.alpha

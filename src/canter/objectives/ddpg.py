@@ -46,7 +46,7 @@ class DDPGLoss(OffPolicyLoss):
         self.actor_network = checked(actor_network, "actor_network")
         self.value_network = with_trunk(checked(value_network, "value_network"), actor_network)
         self.separate_losses = separate_losses
-        self._make_targets(actor_network=delay_actor, value_network=delay_value)
+        self.make_targets(actor_network=delay_actor, value_network=delay_value)
 
     def forward(self, batch: TensorDictBase) -> TensorDict:
         seen = self._unpack(batch)

@@ -57,7 +57,7 @@ class DQNLoss(OffPolicyLoss):
             value_network = QValueActor(value_network, action_space=self.action_space or "categorical")
         self.value_network = value_network
         self.double_dqn = double_dqn
-        self._make_targets(value_network=delay_value)
+        self.make_targets(value_network=delay_value)
 
     def forward(self, batch: TensorDictBase) -> TensorDict:
         seen = self._unpack(batch)

@@ -88,15 +88,22 @@ class OnPolicyLoss(LossModule):
                 advantage, target = self.value_estimator._estimate(batch, value.detach(), next_value)
 
         shape = rows_of(advantage, batch.ndim, "The advantage")
-        action = batch.select(*keys.action) if isinstance(keys.action, list) else read(batch, keys.action)
         return Evaluation(
             Rows(batch, shape, self.reduction),
             policy,
-            log_prob(policy, action.detach(), shape),
+            log_prob(policy, self._action(batch, policy).detach(), shape),
             per_row(advantage.detach(), shape, "The advantage"),
             None if value is None else per_row(value, shape, "The critic's value"),
             None if target is None else per_row(target.detach(), shape, "The value target"),
         )
+
+    def _action(self, batch: TensorDictBase, policy: Distribution) -> Any:
+        """For a composite distribution, the entries that it names, if the batch has them under those names."""
+        key = self.tensor_keys.action
+        if isinstance(key, list):
+            return batch.select(*key)
+        parts = list(getattr(policy, "dists", ()))
+        return batch.select(*parts) if parts and all(part in batch for part in parts) else read(batch, key)
 
     def _critic_terms(
         self, batch: TensorDictBase, seen: Evaluation, name: str, coefficient: float = 1.0

@@ -23,9 +23,18 @@ _BETA_RANGE = (1e-10, 1e10)
 
 
 class PPOLoss(EntropyRegularizedLoss):
-    """The ratio ρ = π(a|s) / π_old(a|s) comes from the batch's "action_log_prob".
+    """The surrogate objective without a trust region (Kakade and Langford, 2002): "loss_objective" is −ρA.
 
-    `normalize_advantage` standardises A over the batch, apart for each of `normalize_advantage_exclude_dims`.
+    ρ = π(a|s) / π_old(a|s) comes from the batch's "action_log_prob" or, for a composite action, from the
+    log-probabilities that the actor writes for its parts. "loss_critic" and "loss_entropy" are those of `A2CLoss`.
+
+    Args:
+        actor_network: a `ProbabilisticActor`.
+        critic_network: writes "state_value". Without one, the batch must hold the "advantage".
+        normalize_advantage: standardise A over the batch.
+        normalize_advantage_exclude_dims: standardise it apart for each position in these dimensions.
+        log_explained_variance: also return the critic's "explained_variance".
+        **options: those of `A2CLoss`.
     """
 
     def __init__(
@@ -43,9 +52,22 @@ class PPOLoss(EntropyRegularizedLoss):
         self.normalize_advantage_exclude_dims = tuple(normalize_advantage_exclude_dims)
         self.log_explained_variance = log_explained_variance
 
+    def forward(self, batch: TensorDictBase) -> TensorDict:
+        seen = self._evaluate(batch)
+        log_ratio = self._log_ratio(batch, seen)
+        objective = -seen.rows.reduce(log_ratio.exp() * self._advantage(seen))
+        return TensorDict({"loss_objective": objective, **self._shared_terms(batch, seen, log_ratio)})
+
     def _log_ratio(self, batch: TensorDictBase, seen: Evaluation) -> Tensor:
         keys = self.tensor_keys.sample_log_prob
-        stored = [read(batch, key) for key in (keys if isinstance(keys, list) else [keys])]
+        if hasattr(seen.policy, "dists") and not isinstance(keys, list) and keys not in batch:
+            keys = list(flattened(self.actor_network)[-1].log_prob_keys)
+        entries = [read(batch, key) for key in (keys if isinstance(keys, list) else [keys])]
+        stored = [
+            part
+            for each in entries
+            for part in ([each] if isinstance(each, Tensor) else each.values(True, True))
+        ]
         old_log_prob = total(stored, seen.rows.shape, "The stored log-probability").detach()
         return (seen.log_prob - old_log_prob).clamp(max=_MAX_LOG_RATIO)
 

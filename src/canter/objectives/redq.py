@@ -50,7 +50,7 @@ class REDQLoss(ContinuousSoftLoss):
         if sub_sample_len < 1:
             raise UsageError(f"sub_sample_len must be 1 or more, not {sub_sample_len}.")
         self.sub_sample_len = min(sub_sample_len, self.num_qvalue_nets)
-        self._make_targets(qvalue_network=delay_qvalue)
+        self.make_targets(qvalue_network=delay_qvalue)
 
     def forward(self, batch: TensorDictBase) -> TensorDict:
         seen, alpha = self._unpack(batch), self.alpha

@@ -44,7 +44,7 @@ class SACLoss(ContinuousSoftLoss):
         **options: Any,
     ) -> None:
         super().__init__(actor_network, qvalue_network, **options)
-        self._make_targets(actor_network=delay_actor, qvalue_network=delay_qvalue)
+        self.make_targets(actor_network=delay_actor, qvalue_network=delay_qvalue)
 
     def forward(self, batch: TensorDictBase) -> TensorDict:
         seen, alpha = self._unpack(batch), self.alpha
@@ -103,7 +103,7 @@ class DiscreteSACLoss(SoftLoss):
         self.action_space = encoding_of(action_space)
         self.num_actions = num_actions or getattr(action_leaf(action_space, "action")[0], "n", None)
         self.target_entropy_weight = target_entropy_weight
-        self._make_targets(qvalue_network=delay_qvalue)
+        self.make_targets(qvalue_network=delay_qvalue)
 
     @property
     def target_entropy(self) -> Tensor:

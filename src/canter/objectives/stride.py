@@ -53,7 +53,7 @@ class StrideLoss(ContinuousSoftLoss):
             raise UsageError(f"pessimism must be between 0 and 1, not {pessimism!r}.")
         super().__init__(actor_network, qvalue_network, **options)
         self.bins, self.pessimism = bins or ValueBins().to(self._device()), pessimism
-        self._make_targets(qvalue_network=True)
+        self.make_targets(qvalue_network=True)
 
     def forward(self, batch: TensorDictBase) -> TensorDict:
         seen, alpha, critics = self._unpack(batch), self.alpha, self.qvalue_network
@@ -106,7 +106,7 @@ class DiscreteStrideLoss(OffPolicyLoss):
         super().__init__("l2", **options)
         self.value_network = checked(value_network, "value_network")
         self.bins = bins or ValueBins().to(self._device())
-        self._make_targets(value_network=True)
+        self.make_targets(value_network=True)
 
     def forward(self, batch: TensorDictBase) -> TensorDict:
         seen, keys = self._unpack(batch), self.tensor_keys

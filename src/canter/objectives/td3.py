@@ -59,7 +59,7 @@ class TD3Loss(ActorCriticLoss):
         self.register_buffer("min_action", as_bound(bounds[0]).to(self._device()))
         self.register_buffer("max_action", as_bound(bounds[1]).to(self._device()))
         self.policy_noise, self.noise_clip = policy_noise, noise_clip
-        self._make_targets(actor_network=delay_actor, qvalue_network=delay_qvalue)
+        self.make_targets(actor_network=delay_actor, qvalue_network=delay_qvalue)
 
     def forward(self, batch: TensorDictBase) -> TensorDict:
         seen = self._unpack(batch)

@@ -57,7 +57,7 @@ class Composite:
             self._specs[name][tuple(rest)] = spec
             return
         if isinstance(spec, Mapping):
-            spec = Composite(spec, shape=self.shape, names=self.names)
+            spec = type(self)(spec, shape=self.shape, names=self.names)
         if not isinstance(spec, TensorSpec | Composite):
             raise TypeError(f"The entry {name!r} of a Composite must be a spec, not {type(spec).__name__}.")
         if spec.shape[: self.ndim] != self.shape:
@@ -164,7 +164,7 @@ class Composite:
         return (
             self
             if device is None
-            else Composite(self.clone()._specs, shape=self.shape, device=device, names=self.names)
+            else type(self)(self.clone()._specs, shape=self.shape, device=device, names=self.names)
         )
 
     def _indexed(self, index: Any) -> Composite:
@@ -182,7 +182,7 @@ class Composite:
 
     def _mapped(self, change: Callable[[Any], Any], shape: Shape, names: Sequence[str | None]) -> Composite:
         specs = {name: change(spec) for name, spec in self._specs.items()}
-        return Composite(specs, shape=shape, device=self.device, names=names)
+        return type(self)(specs, shape=shape, device=self.device, names=names)
 
     def _filled(self, fill: Callable[[Any], Any], shape: Shape | None) -> TensorDict:
         from tensordict import TensorDict

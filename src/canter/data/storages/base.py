@@ -2,7 +2,7 @@
 
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,8 @@ import torch
 from canter.core.errors import UsageError
 from canter.core.record import Key, Record
 from canter.data.arrays import Column, positive_count, to_numpy
-from canter.data.batch import Batch, Structure
+from canter.data.batch import Batch, Structure, join
+from canter.data.intake import batches_of_item, batches_of_rows
 
 
 class Lock:
@@ -33,6 +34,8 @@ class Storage(ABC):
     Names with an underscore are for this package's buffers and samplers, and not for users.
     """
 
+    _takes_any_item = False
+
     def __init__(self, max_size: int, ndim: int = 1) -> None:
         if ndim not in (1, 2):
             raise UsageError(f"ndim is 1 for [rows] or 2 for [envs, time], not {ndim!r}.")
@@ -44,13 +47,58 @@ class Storage(ABC):
         self._columns: dict[Key, Column] = {}  # Empty until the first write.
         self._structure: Structure = {}
         self._lock = Lock()
-        self._sampler_kinds: list[type] = []  # One for each buffer that uses this storage.
+        self._sampler_kinds: list[Any] = []  # One for each buffer that uses this storage.
 
     def __len__(self) -> int:
         return self._written if self._written < self._capacity else self._capacity
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({len(self)} of {self.max_size} rows)"
+
+    def get(self, index: Any) -> Any:
+        """A copy of the rows at `index`. A list storage gives several as a list."""
+        with self._lock.held:
+            picked = self._select(index)
+            rows = picked.reshape(-1)
+            if self._takes_any_item:
+                return self._items(rows) if picked.ndim else self._items(rows)[0]
+            record = self._gather(rows)
+        shaped = {key: array.reshape((*picked.shape, *array.shape[1:])) for key, array in record.items()}
+        return join(shaped, self._structure, picked.shape, self.device)
+
+    def set(self, index: Any, data: Any) -> None:
+        """Write `data` at `index`: over stored rows, or into those that directly follow them."""
+        if self.ndim != 1 or any(kind._follows_writes for kind in self._sampler_kinds):
+            raise UsageError("With ndim=2, or a prioritized or slice sampler, write through the buffer.")
+        with self._lock.held:
+            if isinstance(index, slice):
+                index = range(*index.indices(self._capacity if index.stop else len(self)))
+            rows = np.asarray(_as_index(list(index) if isinstance(index, range) else index))
+            rows = self._select(rows) if rows.dtype == bool else np.where(rows < 0, rows + len(self), rows)
+            self._assign(rows.reshape(-1), (batches_of_rows if rows.ndim else batches_of_item)(data, self))
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.get(index)
+
+    def __setitem__(self, index: Any, data: Any) -> None:
+        self.set(index, data)
+
+    def _assign(self, rows: np.ndarray, batches: Sequence[Batch]) -> None:
+        """Write all of `batches` at `rows`, or nothing."""
+        if (count := sum(batch.size for batch in batches)) != len(rows):
+            raise UsageError(f"The index picks {len(rows)} rows, but the data has {count}.")
+        added = rows[(rows >= len(self)) | (rows < 0)]
+        if (added != np.arange(len(self), len(self) + len(added))).any() or len(self) + len(
+            added
+        ) > self._capacity:
+            raise IndexError(
+                f"Index {added[-1]} is out of range: the storage holds {len(self)} of {self.max_size} rows, "
+                "and new ones must follow them in order."
+            )
+        for size, content in [(batch.size, self._prepare(batch)) for batch in batches if batch.size]:
+            self._replace(rows[:size], content)
+            rows = rows[size:]
+        self._written += len(added)
 
     @property
     def _oldest(self) -> int:

@@ -38,6 +38,8 @@ class ListStorage(Storage):
         max_size: the number of items; by default there is no limit.
     """
 
+    _takes_any_item = True
+
     def __init__(self, max_size: int | None = None) -> None:
         super().__init__(sys.maxsize if max_size is None else max_size)
         self._rows: list[tuple[Any, ...]] = []  # (layout's number, bytes of each key) or (_OBJECT, item).

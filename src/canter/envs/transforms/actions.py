@@ -12,9 +12,9 @@ from canter.core.errors import UsageError
 from canter.core.record import Array, Key, Record, as_key
 from canter.core.specs import Bounded, Categorical, MultiCategorical, MultiOneHot, OneHot, TensorSpec
 from canter.envs.base import EnvBase
-from canter.envs.transforms.base import EpisodeTransform
 from canter.envs.transforms.dtypes import cast
 from canter.envs.transforms.keys import find_spec, put_spec
+from canter.envs.transforms.on_arrays import EpisodeTransform
 
 
 class ActionMask(EpisodeTransform):

@@ -1,4 +1,4 @@
-"""The transform that users extend, and the one on arrays that ours extend."""
+"""The transform that users extend."""
 
 import copy
 from typing import Any, Self
@@ -9,17 +9,14 @@ from tensordict import TensorDictBase
 
 from canter.core import arrays
 from canter.core.errors import UsageError
-from canter.core.record import FLAGS, Array, Key, Record
-from canter.core.specs import Composite, TensorSpec
+from canter.core.record import FLAGS, Key, Record
+from canter.core.specs import Composite
 from canter.envs.base import EnvBase
-from canter.envs.transforms.dtypes import stored_array
 from canter.envs.transforms.keys import (
     INPUTS,
     OUTPUTS,
-    find_spec,
     key_pairs,
     live_key_pairs,
-    put_spec,
     require_keys,
     spec_keys,
     stored_key_pairs,
@@ -78,10 +75,9 @@ class Transform(torch.nn.Module):
         return self._call(next_tensordict)
 
     def _reset(self, tensordict: TensorDictBase | None, tensordict_reset: TensorDictBase) -> TensorDictBase:
-        if not self._overrides("_call", "_step"):
+        if self.parent is None or not self._overrides("_call", "_step"):
             return self._call(tensordict_reset)
         # No action led to a first observation and no reward came with it. Zeros stand in, and end no episode.
-        assert self.parent is not None
         flags = tensordict_reset.select(*self.parent.done_keys, strict=False).clone()
         before = tensordict_reset.clone().update(self._action_spec_after.zero())
         tensordict_reset.update(self.parent.full_reward_spec.zero())
@@ -196,97 +192,3 @@ class Transform(torch.nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "parent": None, "_owner": None}
-
-
-class ArrayTransform(Transform):
-    """A transform on flat records, which builds no TensorDict. Its code must suit NumPy and torch alike.
-
-    A per-key one overrides `apply_array` and `apply_spec`, and perhaps `invert_array`. One that reads several
-    keys overrides `_apply_record`, `describe` and `forward`; one with state overrides `_reset_rows` and
-    `_step_rows`. None writes to the arrays it gets.
-    """
-
-    _value_dims = 0  # The trailing dimensions that it works on, none of which may be a batch dimension.
-
-    def __init_subclass__(cls, **options: Any) -> None:
-        super().__init_subclass__(**options)
-        for name in ("_apply_transform", "_inv_apply_transform", "_call", "_inv_call", "_step", "_reset"):
-            if name in vars(cls):
-                raise TypeError(f"{cls.__name__}.{name} would never be called: subclass Transform instead.")
-
-    def apply_array(self, array: Array) -> Array:
-        """What each of `in_keys` becomes."""
-        raise self._needs_env()
-
-    def invert_array(self, array: Array) -> Array:
-        """What the env gets for each of `out_keys_inv`."""
-        raise NotImplementedError(f"{type(self).__name__} has no inverse.")
-
-    def apply_spec(self, spec: Any) -> TensorSpec:
-        """The spec of what `apply_array` makes of the values of `spec`."""
-        return spec
-
-    def _fit_to(self, env: EnvBase) -> None:
-        inverse = zip(self.in_keys_inv, self.out_keys_inv, strict=True)
-        for kinds, pairs in ((OUTPUTS, live_key_pairs(self)), (INPUTS, inverse)):
-            for source, target in pairs:
-                if kinds is INPUTS and source not in spec_keys(env, INPUTS):
-                    continue  # An observation that the env reads back.
-                require_keys(self, [source], spec_keys(env, kinds))
-                kind, spec = find_spec(self, env, source, kinds)
-                self._check_dims(source, spec.shape, len(env.batch_size))
-                if kinds is INPUTS:
-                    put_spec(env, kind, source, None)
-                put_spec(env, "observation" if kind == "done" else kind, target, self.apply_spec(spec))
-        super()._fit_to(env)
-
-    def _check_dims(self, key: Key, shape: torch.Size, batch_dims: int) -> None:
-        if len(shape) - batch_dims < self._value_dims:
-            raise UsageError(
-                f"{type(self).__name__} works on the last {self._value_dims} dimensions of {key!r}, "
-                f"but one step of it has only the shape {list(shape[batch_dims:])}."
-            )
-
-    def _apply_record(self, record: Record) -> Record:
-        """Change the dict `record` in place. A first observation lacks the reward."""
-        for source, target in zip(self.in_keys, self.out_keys, strict=True):
-            if source in record:
-                record[target] = self.apply_array(record[source])
-        return record
-
-    def _invert_record(self, record: Record) -> Record:
-        """What the inner env is given in place of `record`, which is left as it is."""
-        if not self.in_keys_inv:
-            return record
-        pairs = zip(self.out_keys_inv, self.in_keys_inv, strict=True)
-        inverted = dict(record)
-        for source, target in pairs:
-            if source in record:
-                inverted[target] = self.invert_array(record[source])
-        return inverted
-
-    def _reset_rows(self, env: EnvBase, mask: np.ndarray, given: Record, **options: Any) -> Record:
-        return self._apply_record(env._reset_rows(mask, self._invert_record(given), **options))
-
-    def _step_rows(self, env: EnvBase, record: Record) -> Record:
-        return self._apply_record(env._step_rows(self._invert_record(record)))
-
-    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
-        for source, target in stored_key_pairs(self, tensordict):
-            value = tensordict.get(source)
-            self._check_dims(source, value.shape, tensordict.ndim)
-            tensordict.set(target, torch.as_tensor(self.apply_array(stored_array(value))))
-        return tensordict
-
-    def inv(self, tensordict: TensorDictBase) -> TensorDictBase:
-        given = dict(tensordict.items(True, True))
-        inverted = self._invert_record(given)
-        result = tensordict.copy().exclude(*given.keys() - inverted.keys(), inplace=True)
-        return result.update({key: value for key, value in inverted.items() if value is not given.get(key)})
-
-
-class EpisodeTransform(ArrayTransform):
-    """An `ArrayTransform` that needs a running env, and so refuses stored data."""
-
-    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
-        raise self._needs_env()

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from tensordict import TensorDictBase
 
+from canter.core.specs import Composite
 from canter.envs.transforms.base import Transform
 
 
@@ -42,6 +43,42 @@ class Compose(Transform):
         for transform in reversed(list(self)):
             tensordict = transform.inv(tensordict)
         return tensordict
+
+    # A user's transform that holds a chain calls these. An env takes the chain apart instead.
+
+    def _call(self, next_tensordict: TensorDictBase) -> TensorDictBase:
+        return self._through("_call", next_tensordict)
+
+    def _inv_call(self, tensordict: TensorDictBase) -> TensorDictBase:
+        for transform in reversed(list(self)):
+            tensordict = transform._inv_call(tensordict)
+        return tensordict
+
+    def _step(self, tensordict: TensorDictBase, next_tensordict: TensorDictBase) -> TensorDictBase:
+        return self._through("_step", next_tensordict, tensordict)
+
+    def _reset(self, tensordict: TensorDictBase | None, tensordict_reset: TensorDictBase) -> TensorDictBase:
+        return self._through("_reset", tensordict_reset, tensordict)
+
+    def transform_observation_spec(self, observation_spec: Composite) -> Composite:
+        return self._through("transform_observation_spec", observation_spec)
+
+    def transform_action_spec(self, action_spec: Composite) -> Composite:
+        return self._through("transform_action_spec", action_spec)
+
+    def transform_reward_spec(self, reward_spec: Composite) -> Composite:
+        return self._through("transform_reward_spec", reward_spec)
+
+    def transform_done_spec(self, done_spec: Composite) -> Composite:
+        return self._through("transform_done_spec", done_spec)
+
+    def transform_state_spec(self, state_spec: Composite) -> Composite:
+        return self._through("transform_state_spec", state_spec)
+
+    def _through(self, method: str, value: Any, *before: Any) -> Any:
+        for transform in self:
+            value = getattr(transform, method)(*before, value)
+        return value
 
     def __getitem__(self, index: int | slice) -> Any:
         chosen = list(self)[index]

@@ -1,4 +1,4 @@
-"""Transforms that join, rename or cast entries."""
+"""Transforms that join, rename, drop or cast entries."""
 
 import functools
 from typing import Any
@@ -11,7 +11,6 @@ from canter.core.errors import UsageError
 from canter.core.record import FLAGS, Array, Key, Record, as_key, as_keys, key_parts
 from canter.core.specs import Composite, TensorSpec, Unbounded
 from canter.envs.base import EnvBase
-from canter.envs.transforms.base import ArrayTransform
 from canter.envs.transforms.dtypes import cast, torch_dtype
 from canter.envs.transforms.keys import (
     INPUTS,
@@ -23,6 +22,7 @@ from canter.envs.transforms.keys import (
     spec_keys,
     stored_key_pairs,
 )
+from canter.envs.transforms.on_arrays import ArrayTransform
 
 
 class CatTensors(ArrayTransform):
@@ -223,6 +223,41 @@ class RenameTransform(ArrayTransform):
         for key, value in values.items():
             tensordict.set(key, value.clone() if self.create_copy else value)
         return tensordict
+
+
+class ExcludeTransform(ArrayTransform):
+    """Drops entries, or whole groups, from what an env gives or from stored data. A key that is absent is no error.
+
+    Args:
+        inverse: drop them from what the env is given, or from what is written to a buffer, instead.
+    """
+
+    def __init__(self, *excluded_keys: Key, inverse: bool = False) -> None:
+        super().__init__()
+        self.excluded_keys, self.inverse = as_keys(list(excluded_keys)), inverse
+
+    def _fit_to(self, env: EnvBase) -> None:
+        if self.inverse:
+            return
+        if flags := set(self.excluded_keys) & set(FLAGS):
+            raise UsageError(f"Every env must give {min(flags)!r}. Drop it from the collected data instead.")
+        for kind in ("observation", "reward"):
+            for key in self.excluded_keys:
+                if key in getattr(env, f"full_{kind}_spec"):
+                    put_spec(env, kind, key, None)
+
+    def _without(self, record: Record) -> Record:
+        dropped = _leaf_moves([(key, key) for key in self.excluded_keys], list(record))
+        return {key: array for key, array in record.items() if key not in dropped}
+
+    def _apply_record(self, record: Record) -> Record:
+        return record if self.inverse else self._without(record)
+
+    def _invert_record(self, record: Record) -> Record:
+        return self._without(record) if self.inverse else record
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        return tensordict if self.inverse else tensordict.exclude(*self.excluded_keys)
 
 
 def _leaf_moves(pairs: list[tuple[Key, Key]], leaves: list[Key]) -> dict[Key, Key]:

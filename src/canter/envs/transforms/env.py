@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Mapping
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
@@ -10,8 +10,9 @@ from canter.core import snapshot
 from canter.core.errors import UsageError
 from canter.core.record import Key, Record
 from canter.envs.base import EnvBase
-from canter.envs.transforms.base import ArrayTransform, EpisodeTransform, Transform
+from canter.envs.transforms.base import Transform
 from canter.envs.transforms.compose import Compose, as_transform
+from canter.envs.transforms.on_arrays import ArrayTransform, EpisodeTransform
 
 _BASE_ATTRIBUTES = frozenset(vars(Transform()))
 
@@ -25,6 +26,8 @@ class _View(EnvBase):
         self._resemble(inner)
 
     def _resemble(self, env: EnvBase) -> None:
+        if self.batch_size != env.batch_size:
+            self.batch_size, self._specs = env.batch_size, dict(env._specs)
         self._array_device, self._mask_keys = env._array_device, dict(env._mask_keys)
         # The entries that transforms read back at the following step, and the names of those transforms.
         self._carried: dict[Key, str] = dict(env._carried) if isinstance(env, _View) else {}
@@ -81,17 +84,18 @@ class TransformedEnv(_View):
     With `auto_unwrap`, the transforms of a `base_env` that has some join `transform` in one chain.
     """
 
+    _stage_kind: ClassVar[type[_Stage]] = _Stage
+
     def __init__(
         self, base_env: EnvBase, transform: Callable[..., Any] | None = None, *, auto_unwrap: bool = True
     ) -> None:
         if not isinstance(base_env, EnvBase):
             raise TypeError(f"Expected a canter env, not {type(base_env).__name__}: wrap it in GymWrapper.")
         transform = Compose() if transform is None else as_transform(transform)
-        if auto_unwrap and type(base_env) is TransformedEnv:
-            chains = [
-                part if isinstance(part, Compose) else [part] for part in (base_env.transform, transform)
-            ]
-            base_env, transform = base_env.base_env, Compose(*chains[0], *chains[1])
+        if auto_unwrap and type(base_env) in (TransformedEnv, self._transformed_kind):
+            inner: Any = base_env
+            chains = [part if isinstance(part, Compose) else [part] for part in (inner.transform, transform)]
+            base_env, transform = inner.base_env, Compose(*chains[0], *chains[1])
         super().__init__(base_env)
         self._transform = transform
         self._build_stages()
@@ -149,7 +153,7 @@ class TransformedEnv(_View):
             for part in transform:
                 env = self._stack(env, part, seen)
         else:
-            env = _Stage(env, transform)
+            env = self._stage_kind(env, transform)
         return env
 
     def _reset_rows(self, mask: np.ndarray, given: Record, **options: Any) -> Record:

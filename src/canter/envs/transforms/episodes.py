@@ -10,8 +10,9 @@ from canter.core.errors import UsageError
 from canter.core.record import Array, Key, Record, as_key, key_parts, sibling_key
 from canter.core.specs import Bounded, Categorical, Composite, Unbounded
 from canter.envs.base import EnvBase
-from canter.envs.transforms.base import EpisodeTransform, Transform
+from canter.envs.transforms.base import Transform
 from canter.envs.transforms.keys import key_pairs
+from canter.envs.transforms.on_arrays import EpisodeTransform
 
 
 def carried(transform: Transform, record: Record, key: Key) -> Array:

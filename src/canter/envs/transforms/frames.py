@@ -11,8 +11,8 @@ from canter.core.errors import UsageError
 from canter.core.record import Array, Key, Record, as_key, next_key
 from canter.core.specs import Bounded, TensorSpec, Unbounded
 from canter.envs.base import EnvBase
-from canter.envs.transforms.base import ArrayTransform
 from canter.envs.transforms.keys import live_key_pairs, require_keys, stored_key_pairs
+from canter.envs.transforms.on_arrays import ArrayTransform
 
 
 class CatFrames(ArrayTransform):

@@ -10,8 +10,8 @@ from canter.core.errors import UsageError
 from canter.core.jit import kernel
 from canter.core.record import Array, to_array, to_tensor
 from canter.core.specs import Bounded, TensorSpec, Unbounded
-from canter.envs.transforms.base import ArrayTransform
 from canter.envs.transforms.dtypes import cast, float_dtype, torch_dtype
+from canter.envs.transforms.on_arrays import ArrayTransform
 
 _INTERPOLATIONS = ("bilinear", "bicubic", "nearest", "nearest-exact")
 

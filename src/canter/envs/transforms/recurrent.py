@@ -9,10 +9,10 @@ import torch
 from canter.core.record import Key, Record, next_key
 from canter.core.specs import Composite
 from canter.envs.base import EnvBase
-from canter.envs.transforms.base import EpisodeTransform, Transform
+from canter.envs.transforms.base import Transform
 from canter.envs.transforms.compose import Compose
-from canter.envs.transforms.env import TransformedEnv
 from canter.envs.transforms.episodes import InitTracker, carried
+from canter.envs.transforms.on_arrays import EpisodeTransform
 
 
 class TensorDictPrimer(EpisodeTransform):
@@ -59,4 +59,4 @@ def with_policy_state(env: EnvBase, policy: Any) -> EnvBase:
             if isinstance(primer, TensorDictPrimer) and not set(primer.primers.leaves()) <= set(known):
                 missing.append(primer)
                 known += primer.primers.leaves()
-    return TransformedEnv(env, Compose(*missing), auto_unwrap=False) if missing else env
+    return env._transformed_kind(env, Compose(*missing), auto_unwrap=False) if missing else env

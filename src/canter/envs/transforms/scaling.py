@@ -10,9 +10,9 @@ import torch
 from canter.core.errors import UsageError
 from canter.core.record import Array, Key, as_key
 from canter.core.specs import Bounded, TensorSpec, Unbounded
-from canter.envs.transforms.base import ArrayTransform
 from canter.envs.transforms.dtypes import cast, float_dtype, operand
 from canter.envs.transforms.keys import live_key_pairs, require_keys
+from canter.envs.transforms.on_arrays import ArrayTransform
 
 
 class _Affine(ArrayTransform):

@@ -1,5 +1,6 @@
 """Normalisation by running statistics."""
 
+import warnings
 from typing import Any, Self
 
 import numpy as np
@@ -12,9 +13,9 @@ from canter.core.moments import RunningMoments
 from canter.core.record import Array, Key, Record, key_parts, next_key
 from canter.core.specs import Unbounded
 from canter.envs.base import EnvBase
-from canter.envs.transforms.base import ArrayTransform
 from canter.envs.transforms.dtypes import cast, float_dtype, stored_array
 from canter.envs.transforms.keys import find_spec, key_pairs, live_key_pairs, put_spec, stored_key_pairs
+from canter.envs.transforms.on_arrays import ArrayTransform
 
 
 class VecNorm(ArrayTransform):
@@ -89,11 +90,20 @@ class VecNorm(ArrayTransform):
             if (array := record.get(source)) is None:
                 continue
             moments = self._moments[source]
-            if self.training and not self.frozen:
+            if self._is_updating():
                 host = arrays.to_host(array)
                 moments.update(host if new_rows is None else host[new_rows], self.decay)
+            elif new_rows is not None and not (self.frozen or moments.count):
+                warnings.warn(
+                    "This VecNorm is in evaluation mode and has no statistics, so it changes nothing. "
+                    "Load the state_dict of the training env's VecNorm into it.",
+                    stacklevel=2,
+                )
             record[target] = self._apply_moments(moments, array)
         return record
+
+    def _is_updating(self) -> bool:
+        return self.training and not self.frozen
 
     def _apply_moments(self, moments: RunningMoments, array: Array) -> Array:
         return cast(moments.normalize(array, self.eps, self._clip), float_dtype(array.dtype))

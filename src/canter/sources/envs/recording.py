@@ -17,7 +17,7 @@ from canter.core.errors import UsageError
 from canter.core.masks import MASK
 from canter.core.record import Record
 from canter.envs import EnvBase
-from canter.envs.transforms.base import EpisodeTransform
+from canter.envs.transforms.on_arrays import EpisodeTransform
 from canter.sources.base import PYTHON_CALLABLE
 from canter.sources.envs.datasets import ORIGIN_FORMAT, dataset_folder, import_minari
 from canter.sources.envs.source import EnvSource

@@ -10,7 +10,7 @@ from canter.core.jit import kernel
 from canter.core.record import Key, Record
 from canter.core.specs import Binary, Bounded, Categorical, Composite, Unbounded
 from canter.envs import Compose, EnvBase, TransformedEnv, VecNorm
-from canter.envs.transforms.base import EpisodeTransform
+from canter.envs.transforms.on_arrays import EpisodeTransform
 from canter.training.spaces.features import OBSERVATION_CLIP, OBSERVATION_EPS
 from canter.training.spaces.interface import Interface
 

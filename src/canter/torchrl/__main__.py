@@ -1,0 +1,35 @@
+"""Starts Python again, with a `torchrl` on its path that is ours. Every process that it starts inherits that."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+_USAGE = (
+    "usage: python -m canter.torchrl SCRIPT.py [ARGS...]\n\nRuns a program written for TorchRL on canter."
+)
+
+
+def main(arguments: list[str]) -> int:
+    if not arguments or arguments[0] in ("-h", "--help"):
+        print(_USAGE, file=sys.stdout if arguments else sys.stderr)
+        return 0 if arguments else 2
+    # Python puts this folder before all others.
+    first = Path() if arguments[0].startswith("-") else Path(arguments[0]).resolve().parent
+    if sys.flags.ignore_environment or (first / "torchrl" / "__init__.py").exists():
+        cause = "Python's -E or -I" if sys.flags.ignore_environment else f"the package {first / 'torchrl'}"
+        print(
+            f"error: with {cause}, the program would import another torchrl. Run it without.", file=sys.stderr
+        )
+        return 2
+    path = [str(Path(__file__).with_name("shim")), *filter(None, [os.environ.get("PYTHONPATH")])]
+    os.environ["PYTHONPATH"] = os.pathsep.join(path)
+    options = sys.orig_argv[1 : -len(arguments) - 2]  # What stood before "-m canter.torchrl".
+    command = [sys.executable, *options, *arguments]
+    if os.name == "nt":  # Where exec returns to the shell at once.
+        return subprocess.call(command)
+    os.execv(sys.executable, command)
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

@@ -1,0 +1,114 @@
+"""Replay buffers, storages and samplers, with TorchRL's further keywords."""
+
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from tensordict import TensorDict
+
+from canter import data
+from canter.core.errors import UsageError
+from canter.core.record import nest
+from canter.data.samplers.base import Sampler
+from canter.data.storages.base import Storage
+from canter.torchrl.parts.keywords import Keywords
+
+__all__ = [
+    "LazyMemmapStorage",
+    "LazyTensorStorage",
+    "ListStorage",
+    "PrioritizedReplayBuffer",
+    "PrioritizedSliceSampler",
+    "ReplayBuffer",
+    "Sampler",
+    "SliceSampler",
+    "Storage",
+    "TensorDictPrioritizedReplayBuffer",
+    "TensorDictReplayBuffer",
+    "TensorStorage",
+]
+
+
+class ReplayBuffer(Keywords, data.ReplayBuffer):
+    _no_effect: ClassVar[Any] = ("pin_memory", "compilable", "delayed_init")
+    _fixed: ClassVar[Any] = {"checkpointer": None, "service_backend": "direct"}
+
+    _storage = property(lambda buffer: buffer.storage)
+    _sampler = property(lambda buffer: buffer.sampler)
+    _writer = property(lambda buffer: buffer.writer)
+
+    def __init__(self, *, shared: bool = False, **options: Any) -> None:
+        super().__init__(**options)
+        self.shared = shared
+
+    def __getstate__(self) -> dict[str, Any]:
+        if self.shared:
+            raise UsageError(
+                "A buffer lives in one process, so another would get a copy that shares nothing. "
+                "Give it to a collector as replay_buffer=, which writes its workers' steps into it."
+            )
+        return vars(self)
+
+
+class TensorDictReplayBuffer(ReplayBuffer, data.TensorDictReplayBuffer):
+    pass
+
+
+class PrioritizedReplayBuffer(ReplayBuffer, data.PrioritizedReplayBuffer):
+    pass
+
+
+class TensorDictPrioritizedReplayBuffer(TensorDictReplayBuffer, data.TensorDictPrioritizedReplayBuffer):
+    pass
+
+
+class ListStorage(Keywords, data.ListStorage):
+    _no_effect: ClassVar[Any] = ("compilable",)
+    _fixed: ClassVar[Any] = {"device": None}
+
+
+class TensorStorage(Keywords, data.TensorStorage):
+    _no_effect: ClassVar[Any] = ("compilable",)
+    _fixed: ClassVar[Any] = {"ndim": 1}
+
+
+class LazyTensorStorage(Keywords, data.LazyTensorStorage):
+    _no_effect: ClassVar[Any] = ("compilable", "consolidated", "shared_init", "cleanup_memmap")
+
+    @property
+    def _storage(self) -> TensorDict:
+        """The tensors themselves, at their full length, which TorchRL's programs look at."""
+        if self._store_once or self.ndim != 1:
+            raise UsageError("These rows do not lie as TorchRL's would. Read them as storage[:].")
+        return TensorDict(
+            nest({key: self._shown(array) for key, array in self._arrays.items()}), [self._capacity]
+        )
+
+    def _shown(self, array: Any) -> Any:
+        return array
+
+
+class LazyMemmapStorage(LazyTensorStorage, data.LazyMemmapStorage):
+    _no_effect: ClassVar[Any] = ("compilable", "shared_init", "auto_cleanup")
+
+    def __init__(self, max_size: int, *, device: Any = "cpu", **options: Any) -> None:
+        if device not in (None, "auto") and torch.device(device).type != "cpu":
+            raise UsageError(
+                f"A file's rows are on the CPU, and not on {device}. To move samples, give the buffer "
+                "transform=lambda batch: batch.to(device)."
+            )
+        super().__init__(max_size, **options)
+
+    def _shown(self, array: Any) -> Any:
+        tensor: Any = torch.from_numpy(array) if isinstance(array, np.ndarray) else array
+        tensor.filename = self._path and str(self._path)
+        return tensor
+
+
+class SliceSampler(Keywords, data.SliceSampler):
+    _no_effect: ClassVar[Any] = ("cache_values", "compile", "use_gpu")
+    _fixed: ClassVar[Any] = {"span": False, "pad_output": False, "truncated_key": ("next", "truncated")}
+
+
+class PrioritizedSliceSampler(SliceSampler, data.PrioritizedSliceSampler):
+    pass

@@ -1,0 +1,83 @@
+"""Transforms that differ from canter's, or that only TorchRL's programs use."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import torch
+from tensordict import TensorDict, TensorDictBase
+
+from canter import envs
+from canter.core.errors import UsageError
+from canter.torchrl.parts.keywords import Keywords
+from canter.torchrl.parts.specs import Composite
+
+__all__ = [
+    "BatchSizeTransform",
+    "RandomCropTensorDict",
+    "UnsqueezeTransform",
+    "VecNorm",
+    "_apply_to_composite",
+]
+
+
+class VecNorm(Keywords, envs.VecNorm):
+    """Only `freeze` stops its statistics, and `eval` does not."""
+
+    _no_effect: ClassVar[Any] = ("new_api", "lock")
+    _fixed: ClassVar[Any] = {"shared_td": None, "shapes": None}
+
+    def _is_updating(self) -> bool:
+        return not self.frozen
+
+    @property
+    def loc(self) -> Any:
+        return TensorDict(super().loc)
+
+    @property
+    def scale(self) -> Any:
+        return TensorDict(super().scale)
+
+
+class UnsqueezeTransform(Keywords, envs.UnsqueezeTransform):
+    _no_effect: ClassVar[Any] = ("allow_positive_dim",)  # A positive dim is refused with or without it.
+
+
+class BatchSizeTransform(Keywords, envs.BatchSizeTransform):
+    _fixed: ClassVar[Any] = {"batch_size": None, "reset_func": None, "env_kwarg": False}
+
+
+class RandomCropTensorDict(Keywords, envs.Transform):
+    """Takes `sub_seq_len` consecutive steps, from a random start, of each stored trajectory."""
+
+    _fixed: ClassVar[Any] = {"mask_key": None}
+
+    def __init__(self, sub_seq_len: int, sample_dim: int = -1, **others: Any) -> None:
+        super().__init__(**others)
+        self.sub_seq_len, self.sample_dim = sub_seq_len, sample_dim
+
+    def _attach(self, parent: envs.EnvBase) -> None:
+        raise UsageError("RandomCropTensorDict works on stored trajectories. Give it to a replay buffer.")
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        shape, dim = list(tensordict.shape), self.sample_dim % max(tensordict.ndim, 1)
+        if not shape or shape[dim] < self.sub_seq_len:
+            raise UsageError(
+                f"Data of batch size {shape} has no {self.sub_seq_len} steps in dimension {dim}."
+            )
+        starts = torch.randint(shape.pop(dim) - self.sub_seq_len + 1, (*shape, 1), device=tensordict.device)
+        steps = starts + torch.arange(self.sub_seq_len, device=tensordict.device)
+        return tensordict.gather(dim, steps.movedim(-1, dim))
+
+
+def _apply_to_composite(describe: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    """Makes a transform's method on the spec of one of its `in_keys` into one on the specs of all."""
+
+    @functools.wraps(describe)
+    def describe_all(transform: envs.Transform, specs: Composite) -> Composite:
+        for source, target in zip(transform.in_keys, transform.out_keys, strict=True):
+            if source in specs:
+                specs[target] = describe(transform, specs[source].clone())
+        return specs
+
+    return describe_all
