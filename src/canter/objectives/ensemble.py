@@ -9,6 +9,7 @@ from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModule
 from torch import Tensor, nn
 
+from canter.capturing import is_traced
 from canter.core.errors import UsageError
 from canter.core.record import Key
 from canter.modules import MLP
@@ -19,6 +20,8 @@ from canter.objectives.step import Step
 
 # These act on each element alone and keep no state, so they do not mind a first dimension of members.
 _ELEMENTWISE = (nn.Tanh, nn.ReLU, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Mish, nn.Identity, nn.Dropout)
+# From this many inputs on, a layer with one output is several times quicker as a sum than as torch's product.
+_LEAST_FOR_SUM = 2**16
 
 
 class Ensemble(nn.Module):
@@ -104,10 +107,16 @@ class StackedEnsemble(Ensemble):
                 weight, bias = weight.detach(), bias.detach()
             if members is not None:
                 weight, bias = weight[members], bias[members]
-            x = torch.baddbmm(bias, x if x.ndim == 3 else x.expand(weight.shape[0], -1, -1), weight)
+            x = _linear(x if x.ndim == 3 else x.expand(weight.shape[0], -1, -1), weight, bias)
             for layer in layers:
                 x = IN_PLACE[type(layer)](x) if len(layers) == 1 and type(layer) in IN_PLACE else layer(x)
         return x.reshape(x.shape[0], *rows, x.shape[-1])
+
+
+def _linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    if weight.shape[-1] == 1 and x.is_cpu and x.numel() >= _LEAST_FOR_SUM and not is_traced():
+        return (x * weight.mT).sum(-1, keepdim=True) + bias
+    return torch.baddbmm(bias, x, weight)
 
 
 def ensemble_of(critics: Any, size: int | None, default_size: int, actor: nn.Module) -> Ensemble:

@@ -18,8 +18,8 @@ from canter.objectives.step import Step, read
 class TQCLoss(ContinuousSoftLoss):
     """Truncated quantile critics (Kuznetsov et al., 2020): `SACLoss` with critics that give quantiles of the return.
 
-    The quantiles of all target critics at (s', a') are pooled, and the highest are dropped. "loss_qvalue" is the mean
-    quantile Huber loss against r + γ (z − α log π(a'|s')) for the remaining z. The actor follows the mean of all
+    The quantiles of all target critics at (s', a') are pooled, and the highest are dropped. "loss_qvalue" sums each
+    critic's mean quantile Huber loss against r + γ (z − α log π(a'|s')) for the remaining z. The actor follows the mean of all
     quantiles. Each call draws a, and then a'.
 
     Args:
@@ -74,8 +74,8 @@ class TQCLoss(ContinuousSoftLoss):
         levels = (torch.arange(count, device=quantiles.device, dtype=quantiles.dtype)[:, None] + 0.5) / count
         error = target.unsqueeze(-2) - quantiles.unsqueeze(-1)  # [members, *rows, quantiles, atoms]
         weight = torch.where(error.detach() < 0, 1 - levels, levels)
-        self._prioritize(seen, error.detach().abs().mean((0, -2, -1)))
-        return seen.rows.reduce((weight * self._distance(error)).mean((0, -2, -1)))
+        self._prioritize(seen, error.detach().abs().mean((-2, -1)).amax(0))
+        return seen.rows.reduce((weight * self._distance(error)).mean((-2, -1)).sum(0))
 
     def _target_atoms(self, seen: Transitions, alpha: Tensor) -> Tensor:
         """[*rows, atoms], ascending."""

@@ -163,7 +163,7 @@ class _Resized(EnvBase):
             setattr(self, f"full_{kind}_spec", spec.expand(batch_size))
 
     def _reset(self, tensordict: TensorDictBase | None, **kwargs: Any) -> TensorDictBase:
-        return self._env._reset(tensordict, **kwargs)
+        return self._env._reset(self._pack_record({}) if tensordict is None else tensordict, **kwargs)
 
     def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
         return self._env._step(tensordict)

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import warnings
 from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
@@ -121,12 +122,14 @@ def gym_backend() -> Any:
 
 
 class set_gym_backend(contextlib.ContextDecorator):
-    """Gymnasium is the only backend, so this only refuses any other."""
+    """Gymnasium makes every env. Scripts that name the old Gym get its successor, and are told so."""
 
     def __init__(self, backend: Any) -> None:
         backend = backend() if callable(backend) else backend
-        if (name := getattr(backend, "__name__", backend)) != "gymnasium":
-            raise UsageError(f'canter makes envs with "gymnasium" alone, and not with {name!r}. Name that.')
+        if (name := getattr(backend, "__name__", backend)) == "gym":
+            warnings.warn("canter makes these envs with Gymnasium, and not with the old Gym.", stacklevel=2)
+        elif name != "gymnasium":
+            raise UsageError(f'There is no Gym backend {name!r}. Name "gymnasium".')
 
     def set(self) -> None:
         return None

@@ -23,13 +23,12 @@ __all__ = [
 
 
 class ValueEstimatorBase(Keywords, ValueEstimator):
-    """With `differentiable`, gradients reach the observations and rewards, but not the critic's weights."""
+    """With `differentiable`, gradients reach the current observations and the rewards, but not the critic's weights."""
 
     _no_effect: ClassVar[Any] = (
         "vectorized deactivate_vmap value_chunk_size num_chunks value_chunk_dim shifted_budget"
     ).split()
     _fixed: ClassVar[Any] = {"skip_existing": False, "auto_reset_env": False, "average_rewards": False}
-    _has_gradient_in_next_value = False
 
     def _values(self, batch: TensorDictBase) -> tuple[Tensor, Tensor]:
         network, key = self.value_network, self.tensor_keys.value
@@ -38,16 +37,16 @@ class ValueEstimatorBase(Keywords, ValueEstimator):
         now, following = steps_of(batch)
         with TensorDict.from_module(network).detach().to_module(network):
             current = now.output(network, key)
-            with torch.set_grad_enabled(self._has_gradient_in_next_value):
+            with torch.no_grad():
                 return current, following.output(network, key)
 
 
 class GAE(ValueEstimatorBase, value.GAE):
-    _has_gradient_in_next_value = True
+    pass
 
 
 class VTrace(ValueEstimatorBase, value.VTrace):
-    _has_gradient_in_next_value = True
+    pass
 
 
 class TD0Estimator(ValueEstimatorBase, value.TD0Estimator):

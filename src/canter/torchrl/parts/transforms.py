@@ -32,11 +32,11 @@ class VecNorm(Keywords, envs.VecNorm):
 
     @property
     def loc(self) -> Any:
-        return TensorDict(super().loc)
+        return TensorDict(super().loc).float()
 
     @property
     def scale(self) -> Any:
-        return TensorDict(super().scale)
+        return TensorDict(super().scale).float()
 
 
 class UnsqueezeTransform(Keywords, envs.UnsqueezeTransform):
