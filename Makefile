@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-ALL_EXTRAS := dev,atari,bandit,box2d,dm-control,envpool,games,llm,minigrid,mujoco,multiagent,offline,onnx,plot,ray,video,tensorboard
+ALL_EXTRAS := dev,atari,bandit,box2d,dm-control,envpool,games,llm,minigrid,mlflow,mujoco,multiagent,offline,onnx,plot,ray,slow-tests,tables,tensorboard,tune,video,wandb
 
 .PHONY: train test test-all test-shuffled lint docs bench bench-compare learning learning-auto
 

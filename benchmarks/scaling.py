@@ -16,7 +16,8 @@ import torch
 
 from benchmarks.isolated import require_isolation
 from canter.core.ranks import joined_ranks
-from canter.runs.launch import _built, plan_run
+from canter.runs.launch import _built
+from canter.runs.planning import plan_run
 from canter.sources.envs.source import env_source
 
 

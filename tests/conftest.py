@@ -1,5 +1,6 @@
 import itertools
 import math
+import os
 
 import numpy as np
 import pytest
@@ -12,6 +13,8 @@ import canter
 settings.register_profile("canter", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("canter")
 
+# No tracker may reach the network, nor report its own use.
+os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "MLFLOW_DISABLE_TELEMETRY": "true"}
 torch.set_num_threads(1)
 _BRIEF = 2048  # Frames, or updates.
 

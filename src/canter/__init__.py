@@ -11,22 +11,28 @@ if TYPE_CHECKING:
     from canter.core.errors import UsageError
     from canter.core.pool import WorkerError
     from canter.runs.agents.base import Agent
+    from canter.runs.importing.conversion import import_sb3
     from canter.runs.launch import resume, train
     from canter.runs.loading import evaluate, load
+    from canter.runs.reports.comparison import compare
     from canter.runs.reports.export import export
     from canter.runs.reports.plot import plot
+    from canter.runs.tuning.search import tune
 
 __all__ = [
     "Agent",
     "UsageError",
     "WorkerError",
     "capture",
+    "compare",
     "evaluate",
     "export",
+    "import_sb3",
     "load",
     "plot",
     "resume",
     "train",
+    "tune",
 ]
 
 _HOMES = {
@@ -34,6 +40,9 @@ _HOMES = {
     "WorkerError": "core.pool",
     "capture": "capturing",
     "export": "runs.reports.export",
+    "compare": "runs.reports.comparison",
+    "import_sb3": "runs.importing.conversion",
+    "tune": "runs.tuning.search",
     "plot": "runs.reports.plot",
     "Agent": "runs.agents.base",
     **dict.fromkeys(("evaluate", "load"), "runs.loading"),

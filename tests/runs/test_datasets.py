@@ -12,7 +12,7 @@ from canter.algorithms.iql import IQLSettings
 from canter.cli import main
 from canter.core.errors import UsageError
 from canter.sources.envs import evaluation
-from canter.sources.envs.datasets import open_source
+from canter.sources.envs.opening import open_source
 from tests.toy_datasets import minari, random_steps, write  # noqa: F401
 from tests.toy_tasks import Match
 

@@ -18,7 +18,7 @@ def test_one_changed_bit_of_a_policy_is_noticed(tmp_path, damage):
     policy, folder = torch.nn.BatchNorm1d(3), RunFolder(tmp_path)
     policy.interface = types.SimpleNamespace(to_json=lambda: {"low": [0.25, float("-inf")]})
     folder.save_policy(policy, 8)
-    interface, weights = folder.read_policy(best=False)
+    interface, weights, _ = folder.read_policy(best=False)
     assert interface == policy.interface.to_json()
     torch.testing.assert_close(weights, dict(policy.state_dict()))
 

@@ -14,6 +14,7 @@ _BUILT_IN = {
     "sac": ("SAC", "soft actor-critic: the usual baseline when frames are dear"),
     "redq": ("REDQ", "SAC with many critics and many updates: the fewest frames"),
     "stride": ("Stride", "canter's own off-policy algorithm: learns most envs with no tuning"),
+    "bc": ("BC", "behaviour cloning: copies the actions of a dataset"),
     "iql": ("IQL", "implicit Q-learning: the first to try on a dataset"),
     "cql": ("CQL", "conservative Q-learning, from a dataset"),
     "alphazero": ("AlphaZero", "tree search and self-play, for board games"),

@@ -13,6 +13,9 @@ class PPOSettings(ClipSettings, OnPolicySettings):
     """The settings of `PPO`."""
 
     clip_schedule: Literal["constant", "linear"] = setting("constant", "linear falls to 0 over the run")
+    target_kl: float | None = setting(
+        None, "end a batch's epochs once the policy is 1.5 times this KL from the one that acted", above=0
+    )
     sequence_length: int = setting(
         32, "with --recurrent, the most steps that a gradient goes back", at_least=1
     )
@@ -75,4 +78,15 @@ class PPO(Algorithm):
             envs, batch, settings.minibatch_size, settings.epochs, settings.sequence_length
         ):
             self.learner.step(rows)
+            if settings.target_kl and self._divergence() > 1.5 * settings.target_kl:
+                break
         return self.learner.figures() | {"explained_variance": self.advantages.explained_variance}
+
+    def _divergence(self) -> float:
+        """KL(old ‖ new) on the last minibatch, as the mean of ρ − 1 − log ρ (Schulman, 2020)."""
+        figures = self.learner.latest()
+        if not {"mean_ratio", "kl_approx"} <= figures.keys():
+            raise UsageError(
+                "--target-kl needs a loss that gives mean_ratio and kl_approx, as ClipPPOLoss does."
+            )
+        return figures["mean_ratio"] - 1 + figures["kl_approx"]

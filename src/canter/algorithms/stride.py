@@ -74,7 +74,8 @@ class Stride(Algorithm):
         super().__init__(settings, experience)
         self.actor = self.make_actor(settings, experience.interface)
         self.discrete, self.critics, groups = experience.interface.discrete, None, {}
-        self.has_signal, self.searched, self.least_reward, self.most_reward = False, 0.0, math.inf, -math.inf
+        self.has_signal = settings.her  # Hindsight makes its own.
+        self.searched, self.least_reward, self.most_reward = 0.0, math.inf, -math.inf
         unused = _OF_ACTORS if self.discrete else ("final_epsilon", "exploration")
         kind = experience.interface.actions.kind
         settings.refuse_changed(unused, f"{{}} is not for this env's {kind} actions.")

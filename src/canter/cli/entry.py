@@ -24,7 +24,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     with _talking_to_a_person(), sleeping_threads():
         try:
             options = vars(parse(sys.argv[1:] if arguments is None else arguments))
-            if arguments is None and options["command"] in ("train", "resume"):
+            if arguments is None and options["command"] in ("train", "resume", "tune"):
                 _import_without_collection()
             getattr(commands, f"run_{options.pop('command')}")(**options)
         except Exception as error:

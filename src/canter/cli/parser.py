@@ -11,9 +11,19 @@ from canter.core.version import __version__
 
 _ENV_HELP = (
     "a Gymnasium id, gym:ID, dm_control:DOMAIN/TASK, minari:ID, pettingzoo:ID or module:callable; "
+    "a .csv, .parquet or .npz file of steps; "
     "for alphazero tic_tac_toe, connect_four or openspiel:NAME; for grpo a .jsonl file of prompts"
 )
 _RUN_HELP = "a folder that `canter train` wrote"
+# These commands take any setting as a flag, after these two words.
+_WITH_SETTINGS = {"train": "ALGO ENV", "tune": "ALGO ENV", "import": "MODEL.zip ENV"}
+_ADDING_UP = (
+    "env_args",
+    "eval_env_args",
+    "columns",
+    "wrappers",
+    "track",
+)  # Of any other flag the last counts.
 
 
 class _Parser(argparse.ArgumentParser):
@@ -22,7 +32,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def parse(arguments: Sequence[str]) -> argparse.Namespace:
-    """The command and its options. For `train`, `settings` maps each further flag to its words."""
+    """The command and its options. For `train`, `tune` and `import`, `settings` maps each further flag to its words."""
     parser = _Parser(
         prog="canter",
         description="Fast, small reinforcement learning.",
@@ -43,7 +53,7 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
         and {"-h", "--help"} & set(rest)
     ):
         return parser.parse_args(["list", rest[0]])
-    if name != "train":
+    if name not in _WITH_SETTINGS:
         options, further = parser.parse_known_args([name, *map(_with_dashes, rest)])
         if further:
             remedy = " A run's other settings are in its config.toml, which you may edit." * (
@@ -52,11 +62,13 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
             raise UsageError(f"{name} does not take {' '.join(further)}.{remedy} See `canter {name} --help`.")
         return options
     if not {"-h", "--help"} & set(rest) and any(word.startswith("--") for word in rest[:2]):
-        raise UsageError("Name the algorithm and the env first: canter train ALGO ENV [flags].")
+        first = "model" if name == "import" else "algorithm"
+        raise UsageError(f"Name the {first} and the env first: canter {name} {_WITH_SETTINGS[name]} [flags].")
     options, further = parser.parse_known_args(arguments)
-    if len(options.config or ()) > 1:
-        raise UsageError("--config takes one file. Join them, or give the further settings as flags.")
-    options.config = options.config and options.config[0]
+    if files := getattr(options, "config", None):
+        if len(files) > 1:
+            raise UsageError("--config takes one file. Join them, or give the further settings as flags.")
+        options.config = files[0]
     options.settings = _group_by_flag(further)
     return options
 
@@ -75,21 +87,34 @@ def _add_commands(subparsers: Any) -> None:
             "--best", action="store_true", help="take the best evaluated policy, not the last"
         )
 
-    train = command(
-        "train", "train an agent", epilog="Every setting is a flag too: `canter list ALGO` shows them."
-    )
-    train.add_argument(
-        "algorithm", metavar="ALGO", help=f"{', '.join([_AUTO, *_BUILT_IN])}, or your own as module:Class"
-    )
-    train.add_argument("env", metavar="ENV", help=_ENV_HELP)
-    train.add_argument("--out", metavar="DIR", help="the run's folder; by default a new one under runs/")
-    train.add_argument(
-        "--config", action="append", metavar="FILE.toml", help="settings, which flags override"
-    )
+    def training_command(name: str, summary: str, folder: str) -> Any:
+        parser = command(name, summary, epilog="Every setting is a flag too: `canter list ALGO` shows them.")
+        algorithms = f"{', '.join([_AUTO, *_BUILT_IN])}, or your own as module:Class"
+        parser.add_argument("algorithm", metavar="ALGO", help=algorithms)
+        parser.add_argument("env", metavar="ENV", help=_ENV_HELP)
+        parser.add_argument("--out", metavar="DIR", help=f"{folder}; by default a new one under runs/")
+        parser.add_argument(
+            "--config", action="append", metavar="FILE.toml", help="settings, which flags override"
+        )
+        add_json(parser)
+        return parser
+
+    train = training_command("train", "train an agent", "the run's folder")
     train.add_argument(
         "--seeds", nargs="+", action="extend", metavar="N", help="train once for each seed, into DIR/seed-N"
     )
-    add_json(train)
+
+    tune = training_command(
+        "tune", "search for better settings", "the study's folder, to begin or to take up"
+    )
+    tune.add_argument("--trials", metavar="N", help="how many to have in all; 100 unless --minutes is given")
+    tune.add_argument("--minutes", metavar="M", help="begin no trial once the study has lasted so long")
+    tune.add_argument(
+        "--space", metavar="FILE.toml", help="what to search; by default the algorithm's own space"
+    )
+    tune.add_argument(
+        "--jobs", default=1, metavar="N", help="trials at once, each with one thread; default 1"
+    )
 
     resume = command("resume", "go on from a run's last checkpoint")
     resume.add_argument("run", metavar="RUN", help=_RUN_HELP)
@@ -99,8 +124,9 @@ def _add_commands(subparsers: Any) -> None:
     resume.add_argument("--minutes", metavar="TOTAL", help="a new total by the clock")
     add_json(resume)
 
-    evaluate = command("eval", "score a run's policy on deterministic episodes")
-    evaluate.add_argument("run", metavar="RUN", help=_RUN_HELP)
+    evaluate = command("eval", "score a run's policy")
+    evaluate.add_argument("run", metavar="RUN", help=f"{_RUN_HELP}, or a folder of seeds")
+    evaluate.add_argument("--stochastic", action="store_true", help="draw actions as in training")
     evaluate.add_argument("--episodes", type=_count("episodes"), default=100, metavar="N", help="default 100")
     evaluate.add_argument("--seed", type=_count("seed"), default=0, metavar="N", help="default 0")
     evaluate.add_argument(
@@ -113,10 +139,23 @@ def _add_commands(subparsers: Any) -> None:
         metavar="KEY=VALUE",
         help="arguments for the env, over the run's",
     )
+    evaluate.add_argument(
+        "--wrappers",
+        nargs="+",
+        action="extend",
+        metavar="NAME",
+        help="the env's wrappers, in place of the run's",
+    )
     evaluate.add_argument("--video", metavar="FILE", help="film the first episode, as .mp4 or .gif")
     evaluate.add_argument("--record", metavar="ID", help="write the episodes as a new Minari dataset")
     add_best(evaluate)
     add_json(evaluate)
+
+    compare = command(
+        "compare", "print the final returns of runs; those that differ only in seed form one line"
+    )
+    compare.add_argument("runs", nargs="+", metavar="RUN", help="a run, or a folder of runs")
+    add_json(compare)
 
     plot = command("plot", "draw the learning curves of runs; those that differ only in seed form one")
     plot.add_argument("runs", nargs="+", metavar="RUN", help="a run, or a folder of runs")
@@ -128,6 +167,18 @@ def _add_commands(subparsers: Any) -> None:
     export.add_argument("run", metavar="RUN", help=_RUN_HELP)
     export.add_argument("file", metavar="FILE", help=".onnx, or .pt2 for torch.export.load")
     add_best(export)
+
+    importing = command(
+        "import",
+        "turn a Stable-Baselines3 model into a run",
+        epilog="Settings such as --env-args are flags too.",
+    )
+    importing.add_argument("model", metavar="MODEL.zip", help="what model.save wrote")
+    importing.add_argument("env", metavar="ENV", help="the env that it was trained on")
+    importing.add_argument("--out", required=True, metavar="RUN", help="the new run's folder")
+    importing.add_argument(
+        "--statistics", metavar="FILE.npz", help="the mean and var of any VecNormalize, or none"
+    )
 
     play = command("play", "play a board game against a run's agent")
     play.add_argument("run", metavar="RUN", help="a folder that `canter train alphazero` wrote")
@@ -174,8 +225,7 @@ def _group_by_flag(words: Sequence[str]) -> dict[str, list[str]]:
         if word.startswith("--"):
             name, equals, value = word[2:].partition("=")
             name = name.replace("-", "_")
-            # Pairs add up; for any other flag the last one counts.
-            values = groups[name] = groups.get(name, []) if name == "env_args" else []
+            values = groups[name] = groups.get(name, []) if name in _ADDING_UP else []
             values += [value] * bool(equals)
         elif values is None:
             raise UsageError(f"{word!r} belongs to no flag. Write settings as --name VALUE.")

@@ -45,6 +45,34 @@ def read_argument(word: str) -> dict[str, Any] | None:
     return {key.strip(): value}
 
 
+def words_with_arguments(text: str) -> list[str]:
+    """Split at spaces and commas, but not at those within brackets or quotes."""
+    words, depth = [""], 0
+    for piece in re.findall(r"""'(?:\\.|[^'])*'|"(?:\\.|[^"])*"|.""", text, re.DOTALL):
+        depth += (piece == "(") - (piece == ")")
+        if depth > 0 or piece.strip(", \t\n"):
+            words[-1] += piece
+        else:
+            words.append("")
+    return [word for word in words if word]
+
+
+def call_arguments(text: str) -> tuple[list[Any], dict[str, Any]] | None:
+    """The literals in "(1, key=2)"; None for anything else."""
+    with contextlib.suppress(*_NO_LITERAL), warnings.catch_warnings(action="ignore"):
+        call = _WithConstants().visit(ast.parse(f"f{text}", mode="eval")).body
+        if isinstance(call, ast.Call) and isinstance(call.func, ast.Name):
+            keywords = {each.arg: ast.literal_eval(each.value) for each in call.keywords if each.arg}
+            if len(keywords) == len(call.keywords):
+                return [*map(ast.literal_eval, call.args)], keywords
+    return None
+
+
+def is_literal(value: Any) -> bool:
+    """Whether `call_arguments` reads it back from its `repr`."""
+    return _is_same(call_arguments(f"({value!r},)"), ([value], {}))
+
+
 def spelled_argument(key: Any, value: Any) -> str:
     """The word from which `read_argument` gets this very key and value."""
     if not isinstance(key, str):

@@ -12,7 +12,7 @@ import typing
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
-from canter.core.arguments import merged, read_argument
+from canter.core.arguments import merged, read_argument, words_with_arguments
 from canter.core.errors import UsageError
 from canter.core.synonyms import setting_hint
 
@@ -85,6 +85,8 @@ class Option(NamedTuple):
             if re.search(r"\d,0\d", text):  # 1,024 is hardly 1 and 24.
                 raise self._refusal("numbers without a comma inside them, such as 1024 512", text)
             text = re.sub(r"^\s*(?:\[(.*)\]|\((.*)\)|none)\s*$", r"\1\2", text, flags=re.IGNORECASE)
+        if self.type is str and "(" in text:
+            return words_with_arguments(text)
         return text.replace(",", " ").split()
 
     def _read_number(self, given: Any, kind: type) -> Any:

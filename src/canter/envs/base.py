@@ -258,6 +258,22 @@ class EnvBase(Packing):
         """The objects that hold its episodes, of which no two rows may share one."""
         return [self]
 
+    def _visit(self, method: str, *arguments: Any) -> list[Any]:
+        """The joined results of that method of each innermost env, past transforms and in workers too."""
+        return getattr(self, method)(*arguments)
+
+    def _ended_infos(self) -> list[list[dict[str, float]]]:
+        """For each row, the figures of the episodes that have ended since the last call."""
+        return [[] for _ in range(self._batch_rows)]
+
+    def _change(self, change: Any) -> list[Any]:
+        """The result of a `Change` in each simulator."""
+        return [change(self)]
+
+    def _redo(self, changes: Sequence[Any], before_loading: bool) -> list[Any]:
+        """Bring a new env up to date with the changes of a saved one."""
+        return [result for change in changes for result in self._change(change)]
+
     def close(self) -> None:
         """Release what the env holds. Closing twice is harmless."""
 

@@ -136,6 +136,9 @@ class SerialEnv(EnvBase):
     def _stepped_envs(self) -> list[EnvBase]:
         return [self._joined] if self._joined else self._envs
 
+    def _visit(self, method: str, *arguments: Any) -> list[Any]:
+        return [result for env in self._stepped_envs() for result in env._visit(method, *arguments)]
+
     def _simulators(self) -> list[Any]:
         return [simulator for env in self._envs for simulator in env._simulators()]
 

@@ -200,6 +200,9 @@ class ParallelEnv(EnvBase):
             self._pool.send(index, "load", saved)
         return False not in [self._pool.receive(index) for index in self._everyone]
 
+    def _visit(self, method: str, *arguments: Any) -> list[Any]:
+        return [result for share in self._pool.call_each("visit", method, *arguments) for result in share]
+
     def close(self) -> None:
         self._pool.close()
         self._blocks = [[] for _ in KINDS]

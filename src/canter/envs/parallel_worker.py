@@ -110,6 +110,9 @@ class Share:
         process_streams.load_process(state["streams"])
         return restored is not False
 
+    def visit(self, method: str, *arguments: Any) -> list[Any]:
+        return self._env._visit(method, *arguments)
+
     def close(self) -> None:
         self._env.close()
 

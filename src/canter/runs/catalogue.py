@@ -53,6 +53,11 @@ def built_in_name(kind: type) -> str | None:
     return name if package == algorithms.__name__ else None
 
 
+def built_in_ancestor(kind: type) -> str | None:
+    """The name of the algorithm of canter's that `kind` is, or extends."""
+    return next(filter(None, map(built_in_name, kind.__mro__)), None)
+
+
 def fitting_algorithms(actions: str, offline: bool = False) -> list[str]:
     kinds = {name: algorithm_class(name) for name in algorithms._BUILT_IN}
     wanted = Dataset if offline else Envs
@@ -66,8 +71,8 @@ def require_fit(name: str, actions: str, offline: bool) -> None:
         problem = f"{name} must act in an env, so it cannot learn from a dataset. These can"
     elif kind.Experience is Dataset and not offline:
         problem = (
-            f"{name} learns from a dataset: name one as minari:ID, which `canter eval RUN --record ID` writes. "
-            "These learn in this env"
+            f"{name} learns from a dataset: name a .csv, .parquet or .npz file, or minari:ID, which "
+            "`canter eval RUN --record ID` writes. These learn in this env"
         )
     elif actions not in kind.actions:
         problem = f"{name} cannot take this env's {actions} actions. These can"

@@ -8,8 +8,9 @@ import numpy as np
 from canter.runs.catalogue import fitting_algorithms
 from canter.search.matches import play_out
 from canter.sources import games, teams
-from canter.sources.envs.datasets import open_source
+from canter.sources.envs.opening import open_source
 from canter.sources.reader import READER, Reader
+from canter.sources.tables.cells import is_table
 from canter.sources.trial import Trial
 from canter.sources.user_code import WrongFamilyError, users_code
 
@@ -25,6 +26,9 @@ def check(env: str, env_args: Mapping[str, Any]) -> tuple[str, list[str]]:
     except WrongFamilyError as error:
         checker = _check_game if error.algorithm == "alphazero" else _check_team
         return error.algorithm, checker(env, settings)
+    if is_table(env):
+        source._logged.episodes(source.interface, False)  # type: ignore[attr-defined]
+        return "bc", [f"{env} holds {source._logged.contents}.", *source.reading()]  # type: ignore[attr-defined]
     with source.make_batch(1) as batch:
         (trial := Trial(batch, {(): source.interface})).check()
     interface = source.interface = source.interface.scaled_by(trial.largest)

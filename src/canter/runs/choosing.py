@@ -16,12 +16,14 @@ from canter.core.ranks import rank_count
 from canter.runs.catalogue import algorithm_class
 from canter.runs.config import peek_at_config_file
 from canter.runs.folder import RunFolder
+from canter.runs.given import Given
 from canter.sources.base import Env
-from canter.sources.envs.datasets import open_source
+from canter.sources.envs.opening import open_source
 from canter.sources.envs.source import EnvSource
 from canter.sources.reader import READER, Reader
+from canter.sources.tables.cells import is_table
 from canter.sources.user_code import WrongFamilyError, is_game
-from canter.training import RunSettings
+from canter.training import Dataset, EnvSettings
 
 _FAMILIES = {
     "alphazero": "a board game",
@@ -42,7 +44,7 @@ class Choice(NamedTuple):
     reason: str
 
 
-def choose_algorithm(env: Env, settings: Mapping[str, Any], config: Path | None) -> Choice:
+def choose_algorithm(objects: Given, settings: Mapping[str, Any], config: Path | None) -> Choice:
     """The user's `settings` are not read yet. If another algorithm has all of them and the best has not, it wins."""
     named, in_file = peek_at_config_file(config) if config else (None, {})
     if named not in (None, _AUTO):
@@ -51,11 +53,14 @@ def choose_algorithm(env: Env, settings: Mapping[str, Any], config: Path | None)
         {name.strip().replace("-", "_"): value for name, value in each.items()}
         for each in (in_file, settings)
     ]
-    given, common = layers[0] | layers[1], options_of(RunSettings)
+    given, common = layers[0] | layers[1], options_of(EnvSettings)
     if origin := common["init_from"].read(given.get("init_from")):
-        return Choice(RunFolder(origin).read_config().algorithm, "the run of --init-from was trained by it")
+        trained_by = RunFolder(origin).read_config().algorithm
+        if (algorithm_class(trained_by).Experience is Dataset) == _is_logged(objects.env):
+            return Choice(trained_by, "the run of --init-from was trained by it")
     env_args = merged(*(common["env_args"].read(layer.get("env_args", {})) for layer in layers))
-    best, other = _candidates(env, env_args)
+    wrappers = objects.wrappers or common["wrappers"].read(given.get("wrappers", ()))
+    best, other = _candidates(objects.env, {"env_args": env_args, "wrappers": wrappers})
     if other and (lacking := _lacking(best.algorithm, given)) and not _lacking(other, given):
         return Choice(other, f"{best.algorithm} has no {flag(lacking[0])}")
     return best
@@ -112,21 +117,19 @@ def blaming(choice: Choice | None) -> Iterator[None]:
         raise UsageError(f"auto chose {choice.algorithm}, since {choice.reason}. {error}") from None
 
 
-def _candidates(env: Env, arguments: Mapping[str, Any]) -> tuple[Choice, str | None]:
+def _candidates(env: Env, settings: Mapping[str, Any]) -> tuple[Choice, str | None]:
     """The best algorithm for it, and perhaps another that can learn it."""
     if is_game(env):
         return _of_family("alphazero"), None
     if str(env).lower().endswith(".jsonl"):
         return _of_family("grpo"), None
+    if _is_logged(env):
+        return _of_family("iql"), "cql"
     try:
         with private_streams(), warnings.catch_warnings(action="ignore"):  # The run's own source will warn.
-            source = open_source(
-                env, {"env_args": arguments, "action_mask": False, READER: Reader("evaluate")}
-            )
+            source = open_source(env, {**settings, "action_mask": False, READER: Reader("evaluate")})
     except WrongFamilyError as error:
         return _of_family(error.algorithm), None
-    if source.offline:
-        return _of_family("iql"), "cql"
     actions = source.interface.actions
     options = math.prod(actions.counts)
     if actions.counts and actions.numbers:
@@ -139,6 +142,10 @@ def _candidates(env: Env, arguments: Mapping[str, Any]) -> tuple[Choice, str | N
         return Choice("ppo", "it trains under torchrun"), None
     kind = f"one of {options} choices" if actions.counts else f"a bounded vector of length {actions.numbers}"
     return Choice("stride", f"an action is {kind}"), "ppo"
+
+
+def _is_logged(env: Env) -> bool:
+    return is_table(env) or str(env).startswith("minari:")
 
 
 def _is_free(source: EnvSource, workers: int) -> bool:

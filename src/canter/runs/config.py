@@ -7,6 +7,7 @@ import platform
 import re
 import tomllib
 import warnings
+from collections.abc import Mapping
 from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
@@ -19,12 +20,13 @@ from canter.core.arguments import respelled, spelled_argument
 from canter.core.errors import UsageError
 from canter.core.options import flag, read_options
 from canter.core.version import __version__
-from canter.runs.catalogue import algorithm_class, built_in_name
+from canter.runs.catalogue import algorithm_class, built_in_ancestor
 from canter.sources.trust import Recorded
 
 FORMAT = 1
 _ARGUMENTS_SYNTAX = 2  # In the first, only Python's literals were values, and "inf" or "null" was text.
 _DESCRIPTION_KEYS = ("format", "algorithm", "env", "versions")
+_NAMES_OF_CODE = {"network": "network", "reward": "reward", "eval_env": "env", "wrappers": "wrapper"}
 _LIBRARIES = ("torch", "tensordict", "numpy", "numba", "gymnasium")
 
 
@@ -44,14 +46,10 @@ class RunConfig:
         values = {
             field.name: getattr(self.settings, field.name) for field in dataclasses.fields(self.settings)
         }
-        values["env_args"] = [spelled_argument(key, value) for key, value in values["env_args"].items()]
         versions = {"canter": __version__, "python": platform.python_version()}
         versions |= {name: importlib.metadata.version(name) for name in _LIBRARIES}
         versions |= {"env_args_syntax": str(_ARGUMENTS_SYNTAX)}
-        stored = {
-            name: "none" if value is None else value for name, value in values.items()
-        }  # TOML has no None.
-        whole = {"format": FORMAT, "algorithm": self.algorithm, "env": self.env, **stored}
+        whole = {"format": FORMAT, "algorithm": self.algorithm, "env": self.env, **storable(values)}
         for name, value in whole.items():
             if re.search("[\ud800-\udfff]", str(value)):
                 raise UsageError(f"{flag(name)} holds {value!a}, which is not Unicode text. Rename it.")
@@ -60,7 +58,7 @@ class RunConfig:
 
     @classmethod
     def from_file(cls, path: Path) -> "RunConfig":
-        values = _read_toml(path)
+        values = read_toml(path)
         if missing := [key for key in _DESCRIPTION_KEYS if key not in values]:  # `versions` comes last.
             raise UsageError(f"{path} is not the whole config of a run: it has no {missing[0]!r}.")
         for key, kind in {"algorithm": str, "env": str, "versions": dict, "objects": dict}.items():
@@ -73,9 +71,19 @@ class RunConfig:
         )
 
 
+def storable(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """As a config file spells them. TOML has no None."""
+    pairs = {
+        name: [spelled_argument(*pair) for pair in value.items()]
+        for name, value in settings.items()
+        if isinstance(value, dict)
+    }
+    return {name: "none" if value is None else pairs.get(name, value) for name, value in settings.items()}
+
+
 def peek_at_config_file(path: Path) -> tuple[Any, dict[str, Any]]:
     """The algorithm that the file is for, if it says, and its settings as they are written."""
-    values = _read_toml(path)
+    values = read_toml(path)
     return values.get("algorithm") and Recorded.of(str(values["algorithm"]), "algorithm", path), _given(
         values
     )
@@ -83,7 +91,7 @@ def peek_at_config_file(path: Path) -> tuple[Any, dict[str, Any]]:
 
 def read_config_file(path: Path, algorithm: str, env: Any = None) -> dict[str, Any]:
     """The settings in a user's file, or in a run's `config.toml`."""
-    values = _read_toml(path)
+    values = read_toml(path)
     if not values:
         warnings.warn(f"{path} holds no settings.", stacklevel=2)
     if values.get("algorithm", algorithm) not in (algorithm, _AUTO):
@@ -98,8 +106,7 @@ def read_config_file(path: Path, algorithm: str, env: Any = None) -> dict[str, A
 def presets(algorithm: str) -> dict[str, dict[str, Any]]:
     """The algorithm's tuned settings, by env. A subclass of one of canter's has that one's."""
     kind = algorithm_class(algorithm)
-    name = next(filter(None, map(built_in_name, kind.__mro__)), None)
-    file = resources.files(__package__) / "presets" / f"{name}.toml"
+    file = resources.files(__package__) / "presets" / f"{built_in_ancestor(kind)}.toml"
     tables = tomllib.loads(file.read_text("utf-8")) if file.is_file() else {}
     return {env: read_options(kind.Settings, table, algorithm) for env, table in tables.items()}
 
@@ -117,15 +124,19 @@ def _settings_in(values: dict[str, Any], algorithm: str, path: Path) -> dict[str
         settings = read_options(algorithm_class(algorithm).Settings, given, algorithm)
     except UsageError as error:
         raise UsageError(f"In {path}: {error}") from None
-    names = [role for role in ("network", "reward") if is_a_runs and isinstance(settings.get(role), str)]
-    return settings | {role: Recorded.of(settings[role], role, path) for role in names}
+    for name, role in _NAMES_OF_CODE.items() if is_a_runs else ():
+        if isinstance(value := settings.get(name), str):
+            settings[name] = Recorded.of(value, role, path)
+        elif isinstance(value, tuple):
+            settings[name] = tuple(Recorded.of(each, role, path) for each in value)
+    return settings
 
 
 def _given(values: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in values.items() if name not in (*_DESCRIPTION_KEYS, "objects")}
 
 
-def _read_toml(path: Path) -> dict[str, Any]:
+def read_toml(path: Path) -> dict[str, Any]:
     try:
         data = path.read_bytes()
     except OSError as error:

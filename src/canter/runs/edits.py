@@ -24,6 +24,9 @@ _SET_AT_THE_START = (
     "fixed_alpha",
     "share_params",
     "buffer_size",
+    "frame_stack",
+    "her",
+    "handover_frames",
 )
 
 

@@ -17,11 +17,14 @@ from canter.core.atomic import atomic_write
 from canter.core.errors import UsageError
 from canter.core.terminal import shell_word
 from canter.runs.catalogue import algorithm_class
-from canter.runs.config import RunConfig
+from canter.runs.config import FORMAT, RunConfig
 from canter.runs.migration import CHECKPOINT_FORMAT, migrated
 from canter.runs.policy_files import MODEL_FOLDERS, PolicyFiles
 
-_RUN_FILES = ("config.toml", "metrics.jsonl", "policy.safetensors", "best.safetensors", "checkpoint")
+STUDY = "study.toml"  # It marks the folder of `canter tune`, whose config.toml is no run's.
+_SUMMARY = "final-figures.json"
+_WEIGHTS = [f"{name}.safetensors" for name in ("policy", "best", "critics", "best-critics")]
+_RUN_FILES = (STUDY, "config.toml", "metrics.jsonl", *_WEIGHTS, "checkpoint", _SUMMARY)
 _CHECKPOINT_KIND = "checkpoint"
 
 
@@ -65,6 +68,8 @@ class RunFolder(PolicyFiles):
 
     def runs(self) -> list["RunFolder"]:
         """This run, or the runs of the seeds that this folder holds."""
+        if (self.path / STUDY).exists():
+            return []
         if self._config.is_file():
             return [self]
         seeds = sorted(self.path.glob("seed-*/config.toml"), key=lambda path: (len(str(path)), path))
@@ -87,15 +92,18 @@ class RunFolder(PolicyFiles):
                 f"{self.path} already holds {taken[0]}, which a run would overwrite. Choose another --out."
             )
 
-    def create(self, config: RunConfig) -> None:
-        from canter.training import Prompts
-
+    def make(self) -> None:
         try:
             self.path.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise UsageError(
                 f"The folder {self.path} cannot be made: {error.strerror}. Choose another --out."
             ) from None
+
+    def create(self, config: RunConfig) -> None:
+        from canter.training import Prompts
+
+        self.make()
         with self.locked():
             self.refuse_if_used(
                 MODEL_FOLDERS if algorithm_class(config.algorithm).Experience is Prompts else ()
@@ -127,6 +135,10 @@ class RunFolder(PolicyFiles):
                 )
 
     def read_config(self) -> RunConfig:
+        if (self.path / STUDY).exists():
+            raise UsageError(
+                f"{self.path} is a study. To take it up, repeat `canter tune` with --out {shell_word(self.path)}."
+            )
         if self._config.is_file():
             return RunConfig.from_file(self._config)
         if seeds := self.runs():
@@ -149,8 +161,10 @@ class RunFolder(PolicyFiles):
                 f"{self._metrics} is damaged: {error}. Remove the line that is not JSON."
             ) from None
 
-    def append_metrics(self, row: dict[str, Any]) -> None:
+    def append_metrics(self, row: dict[str, Any], in_place_of: dict[str, Any] | None = None) -> None:
         with self._metrics.open("ab") as file:
+            if in_place_of:
+                file.truncate(file.tell() - len(json.dumps(in_place_of)) - 1)
             file.write(json.dumps(row).encode() + b"\n")
 
     def keep_metrics(self, rows: int) -> int:
@@ -163,6 +177,20 @@ class RunFolder(PolicyFiles):
     def _metric_lines(self) -> list[bytes]:
         lines = self._metrics.read_bytes().splitlines(keepends=True) if self._metrics.exists() else []
         return [line for line in lines if line.endswith(b"\n")]
+
+    def write_summary(self, summary: dict[str, Any]) -> None:
+        with atomic_write(self.path / _SUMMARY) as file:
+            file.write(
+                json.dumps({"format": FORMAT} | {k: v for k, v in summary.items() if k != "run"}).encode()
+            )
+
+    def read_summary(self) -> dict[str, Any]:
+        """That of the run's last ending, if it has ended."""
+        with contextlib.suppress(FileNotFoundError, ValueError):
+            summary = json.loads((self.path / _SUMMARY).read_bytes())
+            if summary.pop("format", None) == FORMAT:
+                return {"run": str(self.path)} | summary
+        return {}
 
     def save_checkpoint(self, state: dict[str, Any], frames: int) -> None:
         """Write a checkpoint, and then drop all others but the one before it."""

@@ -22,16 +22,25 @@ from canter.sources.machine import choose_device, is_available, require_memory
 
 
 def plan_run(
-    algorithm: str, source: Source, given: Mapping[str, Any], chosen: Mapping[str, Any] | None = None
+    algorithm: str,
+    source: Source,
+    given: Mapping[str, Any],
+    chosen: Mapping[str, Any] | None = None,
+    inherited: Mapping[str, Any] | None = None,
 ) -> tuple[RunConfig, list[str]]:
-    """The run's whole config, and notes on it. `given` beats what auto has `chosen`, the preset, and the defaults."""
+    """The run's whole config, and notes on it.
+
+    `given` beats what is `inherited` from another run, then what auto has `chosen`, the preset, and the defaults.
+    """
     if isinstance(source, EnvSource):
         require_fit(algorithm, source.interface.actions.kind, source.offline)
     kind = algorithm_class(algorithm).Settings
     preset = presets(algorithm).get(source.preset_name, {}) if given.get("preset", chosen is None) else {}
-    settings = kind(**source.defaults(kind) | preset | dict(chosen or {}) | dict(given))._with_one_length(
-        given
-    )
+    defaults = source.defaults(kind) | preset | dict(chosen or {}) | dict(inherited or {})
+    defaults |= kind(**defaults | dict(given))._implied()
+    settings = kind(**defaults | dict(given))._with_one_length(given)
+    if settings.init_from is None and hasattr(settings, "handover_frames"):
+        settings.refuse_changed(["handover_frames"], "{} needs --init-from.")
     settings = source.fitted(
         replace(settings, device=choose_device(settings.device, source.wants_gpu(settings)))
     )
@@ -95,3 +104,5 @@ def _backend(name: str) -> str:
 def _require_extras(settings: Any) -> None:
     if settings.tensorboard:
         import_extra("tensorboard", "tensorboard")
+    for tracker in settings.track:
+        import_extra(tracker, tracker)

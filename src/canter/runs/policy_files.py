@@ -5,9 +5,9 @@ import hashlib
 import json
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import safetensors
 import safetensors.torch
@@ -19,8 +19,16 @@ from canter.core.atomic import atomic_write, require_disk_space
 from canter.core.errors import UsageError
 from canter.core.terminal import shell_word
 from canter.runs.config import FORMAT
+from canter.training.networks.estimates import CriticWeights
 
 MODEL_FOLDERS = ("model", "best-model")  # Of a policy that has `save_pretrained`: the last, and the best.
+_DAMAGE = safetensors.SafetensorError, FileNotFoundError, KeyError, TypeError, ValueError
+
+
+class StoredPolicy(NamedTuple):
+    interface: dict[str, Any]
+    weights: dict[str, torch.Tensor] | None  # None where the interface names the `folder` that holds them.
+    frames: int
 
 
 class PolicyFiles:
@@ -39,31 +47,37 @@ class PolicyFiles:
         best = best_return is not None
         description = {"format": FORMAT, "frames": frames, "interface": policy.interface.to_json()}
         description |= {"return": best_return} if best else {}
+        if critics := getattr(policy, "_critics", None):
+            about = {"format": FORMAT, "frames": frames, "reward_scale": critics.reward_scale}
+            _write(self._critics_file(best), about, critics.tensors)
         if not hasattr(policy, "save_pretrained"):
-            weights = policy.state_dict().items()
-            tensors = {
-                name: each.cpu().clone(memory_format=torch.contiguous_format) for name, each in weights
-            }
-            self._write_policy_file(best, description, tensors)
+            _write(self.policy_file(best), description, policy.state_dict())
             return
         # Two files cannot be replaced at once. The description goes first, and also holds that of the old weights.
         with contextlib.suppress(UsageError):
             description["earlier"] = self._read_policy_file(best)[0]
         with _replacing_model(policy, self.path / MODEL_FOLDERS[best]) as digest:
-            self._write_policy_file(best, description | {"model": digest}, {})
+            _write(self.policy_file(best), description | {"model": digest}, {})
 
-    def _write_policy_file(self, best: bool, description: dict[str, Any], tensors: Any) -> None:
-        description["checksum"] = checksum(tensors, description)
-        with atomic_write(self.policy_file(best)) as file:
-            # One entry, because safetensors writes several in a changing order.
-            file.write(safetensors.torch.save(tensors, {"canter": json.dumps(description)}))
-
-    def read_policy(self, best: bool) -> tuple[dict[str, Any], dict[str, torch.Tensor] | None]:
-        """The interface and the weights; or None, where the interface names the `folder` that holds them."""
+    def read_policy(self, best: bool) -> StoredPolicy:
         description, tensors = self._read_policy_file(best)
+        interface, frames = description["interface"], description.get("frames", 0)
         if "model" in description:
-            return description["interface"] | {"folder": str(self.path / MODEL_FOLDERS[best])}, None
-        return {key: value for key, value in description["interface"].items() if key != "folder"}, tensors
+            return StoredPolicy(interface | {"folder": str(self.path / MODEL_FOLDERS[best])}, None, frames)
+        return StoredPolicy(
+            {key: value for key, value in interface.items() if key != "folder"}, tensors, frames
+        )
+
+    def read_critics(self, best: bool, frames: int) -> CriticWeights | None:
+        """Those that go with the policy of so many frames. An agent acts without them, so they may be lost."""
+        with contextlib.suppress(*_DAMAGE):
+            about, tensors = _read(self._critics_file(best))
+            if about["format"] <= FORMAT and about["frames"] == frames:
+                return CriticWeights(tensors, about["reward_scale"])
+        return None
+
+    def _critics_file(self, best: bool) -> Path:
+        return self.path / ("best-critics.safetensors" if best else "critics.safetensors")
 
     def policy_frames(self, best: bool = False) -> int | None:
         """How far the policy was trained, which may be further than the last checkpoint. None if it is lost."""
@@ -85,20 +99,14 @@ class PolicyFiles:
             remedy = "Train with --eval-every to keep one." if best else f"{resume} writes it."
             raise UsageError(f"{self.path} has no {path.name}. {remedy}")
         try:
-            with safetensors.safe_open(path, "pt") as file:
-                description = json.loads(file.metadata()["canter"])
-                tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
-            if description["format"] <= FORMAT:
-                stored = description.pop("checksum", None)  # Early runs have none.
-                if stored is not None and stored != checksum(tensors, description):
-                    raise ValueError("it does not match its checksum")
-                if "model" in description:
-                    path = self.path / MODEL_FOLDERS[best]
-                    digest, earlier = _model_checksum(path), description.pop("earlier", {})
-                    description = description if description["model"] == digest else earlier
-                    if description.get("model") != digest:
-                        raise ValueError("its weights do not match their checksum")
-        except (safetensors.SafetensorError, FileNotFoundError, KeyError, TypeError, ValueError) as error:
+            description, tensors = _read(path)
+            if description["format"] <= FORMAT and "model" in description:
+                path = self.path / MODEL_FOLDERS[best]
+                digest, earlier = _model_checksum(path), description.pop("earlier", {})
+                description = description if description["model"] == digest else earlier
+                if description.get("model") != digest:
+                    raise ValueError("its weights do not match their checksum")
+        except _DAMAGE as error:
             remedy = "Leave out --best." if best else f"{resume} writes it again."
             raise UsageError(f"{path} is damaged ({error}). {remedy}") from None
         if description["format"] > FORMAT:
@@ -106,6 +114,26 @@ class PolicyFiles:
                 f"{path} has format {description['format']}, and this canter reads up to {FORMAT}. Upgrade canter."
             )
         return description, tensors
+
+
+def _write(path: Path, description: dict[str, Any], weights: Mapping[str, torch.Tensor]) -> None:
+    tensors = {
+        name: each.cpu().clone(memory_format=torch.contiguous_format) for name, each in weights.items()
+    }
+    description["checksum"] = checksum(tensors, description)
+    with atomic_write(path) as file:
+        # One entry, because safetensors writes several in a changing order.
+        file.write(safetensors.torch.save(tensors, {"canter": json.dumps(description)}))
+
+
+def _read(path: Path) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
+    with safetensors.safe_open(path, "pt") as file:
+        description = json.loads(file.metadata()["canter"])
+        tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+    stored = description.pop("checksum", None)  # Early runs have none.
+    if description["format"] <= FORMAT and stored not in (None, checksum(tensors, description)):
+        raise ValueError("it does not match its checksum")
+    return description, tensors
 
 
 @contextlib.contextmanager

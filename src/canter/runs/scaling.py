@@ -103,7 +103,8 @@ def own_part(checkpoint: Mapping[str, Any], ranks: Ranks) -> tuple[Any, Any]:
     """This rank's state of the algorithm, and its random streams. With another number of ranks, both are new."""
     state, others = checkpoint["algorithm"], checkpoint.get("other_ranks", [])
     if len(others) + 1 != ranks.size:
-        return state | {"experience": {"frames": state["experience"]["frames"]}}, None
+        shared = {key: value for key, value in state["experience"].items() if key in ("frames", "changes")}
+        return state | {"experience": shared}, None
     if not ranks.rank:
         return state, checkpoint["streams"]
     return state | {"experience": others[ranks.rank - 1]["experience"]}, others[ranks.rank - 1]["streams"]

@@ -1,5 +1,6 @@
 """`--init-from`: a new run begins with what another has learned."""
 
+import contextlib
 from typing import Any
 
 import numpy as np
@@ -8,8 +9,22 @@ import torch
 from canter.core.errors import UsageError
 from canter.core.options import flag
 from canter.core.ranks import Ranks
+from canter.runs.catalogue import algorithm_class
 from canter.runs.folder import LostCheckpointsError, RunFolder
+from canter.runs.inheriting import acts_in_one_env, is_same_algorithm
+from canter.runs.loading import load
+from canter.runs.teaching import MOST_EXAMPLES, Teacher, set_spread
+from canter.training import Envs
 from canter.training.algorithm import Algorithm
+from canter.training.handover import Handover
+
+_OF_MEANING = (
+    "activation",
+    "value_limit",
+)  # With another of these, weights would fit but compute something else.
+_LEAST_COUNT = (
+    10_000  # Of the observations that a normaliser stands for, so that the first new ones do not upset it.
+)
 
 
 class Start:
@@ -18,21 +33,92 @@ class Start:
     def __init__(self, run: str, ranks: Ranks) -> None:
         if not run.strip():
             raise UsageError("--init-from needs the folder of a run: got nothing.")
-        self._settings, self._checkpoint, self._frames, self._policy = ranks.led(_read, RunFolder(run))
+        self._folder, self._ranks = RunFolder(run), ranks
+        self._config, self._best, self._checkpoint, self._frames, self._policy = ranks.led(
+            _read, self._folder
+        )
 
-    def begin(self, algorithm: Algorithm) -> None:
+    def begin(self, algorithm: Algorithm, source: Any) -> None:
+        ours, theirs = type(algorithm), algorithm_class(self._config.algorithm)
+        can_teach = acts_in_one_env(ours) and acts_in_one_env(theirs)
+        if not can_teach or is_same_algorithm(ours, theirs):
+            self._take_all(algorithm)
+            is_whole, was_copied = bool(self._checkpoint) or not can_teach, True
+        else:
+            was_copied = self._can_copy(algorithm)
+            is_whole = was_copied and self._copy(algorithm) and ours.Experience is theirs.Experience
+        self._checkpoint = self._policy = None  # The first maps a file, which its own run may want to delete.
+        if not is_whole:
+            self._hand_over(algorithm, source, was_copied, theirs)
+
+    def _take_all(self, algorithm: Algorithm) -> None:
         if self._checkpoint:
             algorithm._start_from(self._checkpoint)
         if self._policy:
             _take_policy(algorithm, self._policy, self._frames)
-        self._checkpoint = self._policy = None  # The first maps a file, which its own run may want to delete.
-        for name in "activation", "value_limit":  # The weights would fit, but compute something else.
-            if (theirs := getattr(self._settings, name, None)) != getattr(algorithm.settings, name, None):
-                raise UsageError(f"The saved networks do not fit: add {flag(name)} {theirs}.")
+        for name in self._misread(algorithm):
+            raise UsageError(
+                f"The saved networks do not fit: add {flag(name)} {getattr(self._config.settings, name)}."
+            )
+
+    def _misread(self, algorithm: Algorithm) -> list[str]:
+        sides = self._config.settings, algorithm.settings
+        return [name for name in _OF_MEANING if len({getattr(side, name, None) for side in sides}) > 1]
+
+    def _teacher(self, algorithm: Algorithm) -> Any:
+        network = algorithm.settings.network if self._config.settings.network else None
+        return self._ranks.led(lambda: load(self._folder.path, best=self._best, network=network).policy)
+
+    def _can_copy(self, algorithm: Algorithm) -> bool:
+        outlines = [
+            (
+                type(policy.actor.head),
+                policy.actor._rms_norm,
+                policy.interface.action_space,
+                {name: weight.shape for name, weight in policy.state_dict().items()},
+            )
+            for policy in (self._teacher(algorithm), algorithm.experience._policy(algorithm))
+        ]
+        return outlines[0] == outlines[1] and not self._misread(algorithm)
+
+    def _copy(self, algorithm: Algorithm) -> bool:
+        """The actor, and the critics too if they fit. Returns whether they did."""
+        with contextlib.suppress(UsageError):
+            self._take_all(algorithm)
+            return bool(self._checkpoint)
+        _take_policy(algorithm, self._teacher(algorithm).state_dict(), max(self._frames, _LEAST_COUNT))
+        return False
+
+    def _hand_over(self, algorithm: Algorithm, source: Any, was_copied: bool, theirs: Any) -> None:
+        settings, experience, teacher = algorithm.settings, algorithm.experience, self._teacher(algorithm)
+        if teacher.actor.memory or algorithm.actor.memory:
+            if was_copied:
+                return
+            raise UsageError(
+                "A recurrent policy goes only to another recurrent one of its size: use ppo, a2c or reinforce with "
+                "the saved run's --recurrent, --memory-size and --hidden."
+            )
+        keeps_spread = was_copied and theirs.Experience is Envs
+        if not (keeps_spread or getattr(settings, "initial_log_std", None)):
+            set_spread(algorithm.actor, was_copied)
+        held_for = min(settings.handover_frames, experience._length or settings.handover_frames)
+        if was_copied and not held_for:
+            return
+        count = min(held_for, MOST_EXAMPLES) if was_copied else MOST_EXAMPLES
+        examples = self._ranks.led(
+            Teacher(teacher, experience._policy(algorithm), source).examples, experience, count
+        )
+        handover = Handover(algorithm, examples)
+        if not was_copied:
+            if (moments := experience._moments.get("observation")) and not moments.count:
+                moments.update(examples["observation"])
+            _take_torso(algorithm.actor, teacher.actor)
+            handover.teach()
+            _copy_to_targets(algorithm)
 
 
 def _read(origin: RunFolder) -> tuple[Any, ...]:
-    settings = origin.read_config().settings
+    config = origin.read_config()
     best = not origin.policy_frames() and origin.best_return() is not None
     frames = origin.policy_frames(best)
     try:
@@ -45,29 +131,43 @@ def _read(origin: RunFolder) -> tuple[Any, ...]:
         raise UsageError(f"--init-from {origin.path} has no checkpoint yet.")
     state = checkpoint and checkpoint["algorithm"]
     is_newer = frames is not None and (not state or frames > state["experience"]["frames"])
-    return settings, state, frames, origin.read_policy(best)[1] if is_newer else None
+    return config, best, state, frames, origin.read_policy(best)[1] if is_newer else None
 
 
-@torch.no_grad()
 def _take_policy(algorithm: Algorithm, weights: dict[str, torch.Tensor], frames: int) -> None:
     """Into the actors, their targets and the normalisers. A policy holds no critic."""
     experience = algorithm.experience
     policy = experience._policy(algorithm)  # On the algorithm's own weights.
-    ours = policy.state_dict(keep_vars=True)
+    ours = policy.state_dict()
     for name in sorted(ours.keys() | weights.keys()):
         shapes = [list(side[name].shape) if name in side else "missing" for side in (weights, ours)]
         if shapes[0] != shapes[1]:
             raise UsageError(
                 f"The saved policy does not fit: {name} is {shapes[0]} there and {shapes[1]} here. Use the "
-                "same kind of algorithm, env, --hidden and --normalize-observations as the saved run."
+                "same env, --hidden and --normalize-observations as the saved run."
             )
     policy.load_state_dict(weights)
-    held, loaded = algorithm._weights(), set(map(id, ours.values()))
-    for name, weight in held.items():
-        if id(weight) in loaded and f"targets.{name}" in held:
-            held[f"targets.{name}"].copy_(weight)
+    _copy_to_targets(algorithm)
     groups = zip(policy.interface.groups, policy.groups, strict=True) if hasattr(policy, "groups") else None
     parts = {f"observation/{group.name}": own for group, own in groups} if groups else {"observation": policy}
     for name in parts.keys() & experience._moments.keys():
         mean, deviation = parts[name].mean.cpu().numpy(), parts[name].deviation.cpu().numpy()
         experience._moments[name].unpack(np.concatenate([[max(frames, 1)], mean, deviation**2]))
+
+
+def _take_torso(actor: Any, teacher: Any) -> None:
+    """Where it fits, it saves learning to see again."""
+    if actor.torso and teacher.torso:
+        sides = [{name: w.shape for name, w in each.torso.state_dict().items()} for each in (actor, teacher)]
+        if sides[0] == sides[1]:
+            actor.torso.load_state_dict(teacher.torso.state_dict())
+
+
+@torch.no_grad()
+def _copy_to_targets(algorithm: Algorithm) -> None:
+    """The weights of the policy."""
+    held = algorithm._weights()
+    of_policy = set(map(id, algorithm.experience._policy(algorithm).state_dict(keep_vars=True).values()))
+    for name, weight in held.items():
+        if id(weight) in of_policy and f"targets.{name}" in held:
+            held[f"targets.{name}"].copy_(weight)

@@ -6,28 +6,42 @@ import dataclasses
 import math
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 from canter.core.errors import DivergedError, UsageError
-from canter.core.process_streams import lent_streams, load_streams, save_streams
-from canter.core.ranks import ALONE, Ranks
+from canter.core.process_streams import load_streams, save_streams
+from canter.core.ranks import Ranks
+from canter.runs.agents.base import Agent
+from canter.runs.callbacks import Callback, LiveRun, Steering
+from canter.runs.config import RunConfig
 from canter.runs.folder import RunFolder
+from canter.runs.given import Given
 from canter.runs.isolation import plain_torch
+from canter.runs.loading import agent_class
 from canter.runs.progress import Reporter
 from canter.runs.scaling import own_part, with_other_ranks
 from canter.runs.signals import deferred_interrupts
+from canter.runs.tracking import Tracking
 from canter.sources.base import Source
 from canter.training.algorithm import Algorithm
+from canter.training.experience.envs import Stepping
 
-Callback = Callable[[dict[str, Any]], object]
-
+_SCORES = "return", "success_rate", "eval_return", "eval_success_rate"  # What the progress bar shows.
 _ROWS_PER_RUN = 200
 _EVALUATIONS_PER_RUN = 50  # With --stop-at alone.
 _TICKS_PER_RUN = 1000  # How often a run by the clock reads it.
 _SECONDS_BETWEEN_CHECKPOINTS = 60.0
 _WORK_PER_EVALUATION = 4  # By the clock, those of --stop-at would otherwise crowd out the training.
 _WORK_PER_SAVING = 50  # Train at least this many times as long as the last checkpoint took.
+
+
+class Run(NamedTuple):
+    config: RunConfig
+    folder: RunFolder
+    source: Source
+    given: Given
+    ranks: Ranks
 
 
 @dataclasses.dataclass
@@ -38,7 +52,7 @@ class _Position:
     elapsed: float = 0.0  # With evaluations and saving. `--minutes` goes by this.
     rows: int = 0
     figures: dict[str, float] = dataclasses.field(default_factory=dict)
-    score: float | None = None
+    scores: dict[str, float] = dataclasses.field(default_factory=dict)
     best_score: float | None = None
     reached_target: bool = False
 
@@ -49,15 +63,14 @@ class Training:
     def __init__(
         self,
         algorithm: Algorithm,
-        source: Source,
-        folder: RunFolder,
+        run: Run,
         reporter: Reporter,
         callback: Callback | None,
-        ranks: Ranks = ALONE,
-        circumstances: Mapping[str, Any] | None = None,
+        circumstances: Mapping[str, Any],
     ) -> None:
-        self.algorithm, self.position, self.ranks = algorithm, _Position(), ranks
-        self._source, self._folder, self._reporter, self._callback = source, folder, reporter, callback
+        self.algorithm, self.position, self.ranks = algorithm, _Position(), run.ranks
+        self._run, self._folder, self._reporter = run, run.folder, reporter
+        self._steering = Steering(callback, LiveRun(algorithm.experience, self.agent), run.ranks)
         self._settings = settings = algorithm.settings
         self._experience = algorithm.experience
         length = self._experience._length
@@ -65,26 +78,44 @@ class Training:
         self._evaluations = self._experience._evaluations or _EVALUATIONS_PER_RUN * (
             settings.stop_at is not None
         )
-        self._board: Any = None
         self._next_save, self._saved_frames, self._next_evaluation = math.inf, -1, 0.0
-        self._circumstances = dict(circumstances or {})  # Further entries of each checkpoint.
+        self._circumstances = dict(circumstances)  # Further entries of each checkpoint.
         self.policy_frames = 0  # Of the policy on disk, which one that has trained less never replaces.
 
     @property
     def frames(self) -> int:
         return self._experience.frames
 
-    def run(self) -> None:
-        """Train until the frames are spent, the target is reached or the callback says stop."""
+    def finish(self) -> Agent:
+        """Train until the frames are spent, the target is reached or the callback says stop. Then evaluate."""
+        with Tracking(
+            None if self.ranks.rank else self._run.config, self._folder, self.frames
+        ) as self._tracking:
+            self._train()
+            if isinstance(self._experience, Stepping):
+                self._experience._close()  # A simulator may allow only one open env, and evaluation needs its own.
+            agent, figures = self.agent(), dict[str, Any]({"return": None})
+            if self._run.source.can_evaluate:
+                figures = _scores_in(self._evaluate(agent.policy))
+                if self.position.best_score is not None or self._settings.eval_every:
+                    self._keep_if_best(agent.policy, figures["return"])
+                self._tracking.log({f"final_{name}": each for name, each in figures.items()}, self.frames)
+        agent.summary = {
+            "run": str(self._folder.path),
+            "backend": self._run.config.settings.backend,
+            "frames": self.frames,
+            "updates": self.algorithm.updates,
+            "train_seconds": self.ranks.led(lambda: self.position.seconds),
+            **figures,
+        }
+        self.ranks.led(self._folder.write_summary, agent.summary)
+        return agent
+
+    def _train(self) -> None:
         position, on_any_rank = self.position, self.ranks.any
-        with (
-            deferred_interrupts() as interrupted,
-            self._reporter,
-            self._tensorboard(),
-            self._rescue(interrupted),
-        ):
+        with deferred_interrupts() as interrupted, self._reporter, self._rescue(interrupted):
             position.rows = self.ranks.led(self._folder.keep_metrics, position.rows)
-            self._save()
+            self.save()
             stop, now = position.reached_target or self._is_over(), time.perf_counter()
             began = now - position.elapsed
             while not (stop or on_any_rank(interrupted.is_set())):
@@ -99,10 +130,10 @@ class Training:
                 if on_any_rank(now > self._next_save) or self._passed(
                     self._settings.checkpoint_every, before
                 ):
-                    self._save()
+                    self.save()
                 if now > self._reporter.next_draw:
                     self._draw()
-            self._save()
+            self.save()
             self._draw()
             if on_any_rank(interrupted.is_set()):
                 self._reporter.note(
@@ -128,35 +159,44 @@ class Training:
                 self.position.seconds += now - start
                 return now
 
-    def policy(self) -> Any:
+    def _policy(self) -> Any:
         """A copy of the present policy, on the CPU."""
         policy = self._experience._policy(self.algorithm)
         return copy.deepcopy(policy, {id(policy.interface): policy.interface}).cpu().eval()
 
-    @plain_torch()  # So that the envs it makes change no default for the training that follows.
-    def evaluate(self, policy: Any) -> dict[str, Any]:
-        return self.ranks.led(
-            self._source.evaluate, policy, self._settings.eval_episodes, self._settings.seed
-        )
+    def agent(self) -> Agent:
+        agent = agent_class(type(self.algorithm))(self._policy(), self._folder, self._run.config)
+        agent._source, agent._given, agent._frames = self._run.source, self._run.given, self.frames
+        return agent
 
-    def final_return(self, policy: Any) -> float:
-        """Of the last policy, which also becomes the best one if it beats the run's evaluations."""
-        score = self.evaluate(policy)["return"]
-        if self.position.best_score is not None or self._settings.eval_every:
-            self._keep_if_best(policy, score)
-        return score
+    @plain_torch()  # So that the envs it makes change no default for the training that follows.
+    def _evaluate(self, policy: Any) -> dict[str, Any]:
+        settings = self._settings
+        return self.ranks.led(self._run.source.evaluate, policy, settings.eval_episodes, settings.seed)
 
     def restore(self, checkpoint: dict[str, Any]) -> None:
         state, streams = own_part(checkpoint, self.ranks)
         self.algorithm._restore(state)
         # In format 1, self-play alone kept a clock.
         elapsed = state["experience"].get("seconds", checkpoint["position"]["seconds"])
-        self.position = _Position(**{"elapsed": elapsed} | checkpoint["position"])
+        saved = {name: value for name, value in checkpoint["position"].items() if name != "score"}
+        self.position = _Position(**{"elapsed": elapsed} | saved)
         self._set_clock(self.position.elapsed)
         self.position.best_score = self.ranks.led(self._folder.best_return)
         self.policy_frames = self.ranks.led(self._folder.policy_frames) or 0
         if streams:
             load_streams(streams)
+        self._reporter.note(f"Going on from {self._reporter.unit} {self.frames:,}.")
+        if self.policy_frames > self.frames:
+            self._reporter.note(f"The saved policy stays until the run is back at {self.policy_frames:,}.")
+
+    def lengthen(self, by_the_clock: bool) -> None:
+        """The run has been given a new total."""
+        if by_the_clock and self._is_over():
+            raise UsageError("--minutes is the new total, and this run has already trained for longer.")
+        if not by_the_clock and self.frames > self._experience._total():
+            raise UsageError(f"--frames is the new total, and this run already has {self.frames:,}.")
+        self.position.reached_target = False
 
     def _is_over(self) -> bool:
         return self._experience.progress >= 1
@@ -193,20 +233,19 @@ class Training:
         row |= self._experience._drain_figures() | position.figures
         if evaluates:
             self._require_finite_weights()
-            policy = self.policy()
-            start, figures = time.perf_counter(), self.evaluate(policy)
+            policy = self._policy()
+            start, figures = time.perf_counter(), self._evaluate(policy)
             if self._settings.minutes and not (self._settings.eval_every or self._experience._evaluations):
                 now = time.perf_counter()
                 self._next_evaluation = now + _WORK_PER_EVALUATION * (now - start)
-            row["eval_return"] = score = figures["return"]
-            row |= {name: figures[name] for name in figures if name not in ("return", "std", "episodes")}
+            scores, score = _scores_in(figures), figures["return"]
+            row |= {f"eval_{name}": each for name, each in scores.items()}
+            row |= {name: figures[name] for name in figures if name not in (*scores, "std", "episodes")}
             self._keep_if_best(policy, score)
             position.reached_target = self._settings.stop_at is not None and score >= self._settings.stop_at
-        position.score = row.get("return", row.get("eval_return", position.score))
+        position.scores |= {name: row[name] for name in _SCORES if name in row}
         self.ranks.led(self._folder.append_metrics, row)
         position.rows += 1
-        for name, value in row.items() if self._board else ():
-            self._board.add_scalar(name, value, self.frames)
         return position.reached_target | self._callback_stops(row)
 
     def _keep_if_best(self, policy: Any, score: float) -> None:
@@ -227,7 +266,7 @@ class Training:
                 interrupted.is_set() and self.ranks.size == 1
             ):  # The signal has ended a simulator's own process.
                 with contextlib.suppress(Exception):
-                    self._save()
+                    self.save()
             if self.frames > self.policy_frames and not self.ranks.rank:
                 with contextlib.suppress(Exception):  # The first error is the one to report.
                     self._write_policy()
@@ -240,21 +279,19 @@ class Training:
 
     def _callback_stops(self, row: dict[str, Any]) -> bool:
         try:
-            return self.ranks.led(self._ask_callback, row)
+            stops, added, _ = self._steering.ask(row)
+            if added:
+                self.ranks.led(self._folder.append_metrics, row | added, row)
+                row |= added
+            return stops
         except (Exception, SystemExit) as error:
             if isinstance(error, Exception) or self.ranks.size == 1:  # An exit leaves no rank to save with.
-                self._save()
+                self.save()
             raise
+        finally:
+            self._tracking.log(row, self.frames)
 
-    def _ask_callback(self, row: dict[str, Any]) -> bool:
-        try:
-            with lent_streams():  # Also without a callback, so that another thread can load a run.
-                answer = self._callback(row) if self._callback is not None else None
-        except StopIteration:
-            return True
-        return answer is not None and not answer
-
-    def _save(self) -> None:
+    def save(self) -> None:
         start = time.perf_counter()
         if self.frames == self._saved_frames:
             return
@@ -283,7 +320,7 @@ class Training:
     def _draw(self) -> None:
         position, minutes = self.position, self._settings.minutes
         left = max(60 * minutes - position.elapsed, 0) if minutes else None
-        self._reporter.draw(self.frames, self._experience._total(), position.seconds, position.score, left)
+        self._reporter.draw(self.frames, self._experience._total(), position.seconds, position.scores, left)
 
     def _take(self, figures: Mapping[str, float], frames_before: int) -> None:
         """Keep what `advance` returned for the next row of metrics."""
@@ -309,10 +346,7 @@ class Training:
             "Try a lower --lr or --max-grad-norm, and check the scale of the rewards."
         )
 
-    def _tensorboard(self) -> contextlib.AbstractContextManager[Any]:
-        if not self._settings.tensorboard or self.ranks.rank:
-            return contextlib.nullcontext()
-        from torch.utils.tensorboard import SummaryWriter
 
-        self._board = SummaryWriter(self._folder.path / "tensorboard", purge_step=self.frames + 1)
-        return self._board
+def _scores_in(evaluation: Mapping[str, Any]) -> dict[str, Any]:
+    """The figures that training episodes have too."""
+    return {name: each for name, each in evaluation.items() if name in _SCORES or name.startswith("info/")}

@@ -2,9 +2,10 @@
 
 import statistics
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from canter.core.arguments import merged
 from canter.training.experience.base import Experience
 
 PYTHON_CALLABLE = "<callable>"  # The name of an env that a run cannot make again by itself.
@@ -65,6 +66,20 @@ class Source(ABC):
     @abstractmethod
     def evaluate(self, policy: Any, episodes: int, seed: int) -> dict[str, Any]:
         """The `summary` of the policy's returns, and perhaps further figures, which are logged beside them."""
+
+
+def evaluated_in(env: Env, settings: Mapping[str, Any]) -> tuple[Env, dict[str, Any]] | None:
+    """The env of `--eval-env` and `--eval-env-args` with its arguments, if either is given."""
+    other, arguments = settings.get("eval_env"), settings.get("eval_env_args", {})
+    if other is None:
+        return (env, merged(settings["env_args"], arguments)) if arguments else None
+    return other, merged(settings["env_args"] if is_same_env(other, env) else {}, arguments)
+
+
+def is_same_env(one: Env, other: Env) -> bool:
+    if isinstance(one, str) and isinstance(other, str):
+        return one.removeprefix("gym:") == other.removeprefix("gym:")
+    return one is other
 
 
 def summary(returns: Sequence[float]) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,19 +10,32 @@ import torch
 from canter.core.errors import UsageError
 from canter.core.process_streams import private_streams
 from canter.envs import EnvBase
+from canter.sources.user_code import users_code
+from canter.sources.wrappers import Wrapper, wrapper_name, wrapping
 
 
 class Maker:
-    """Calls `make` as a plain script would: with autograd on, and in the folder in which it was named."""
+    """Makes and wraps an env as a plain script would: with autograd on, and in the folder in which it was named."""
 
-    def __init__(self, make: Callable[..., Any], arguments: Mapping[str, Any]) -> None:
+    def __init__(
+        self, make: Callable[..., Any], arguments: Mapping[str, Any], wrappers: Sequence[Wrapper] = ()
+    ) -> None:
+        self._wrappers = [(wrapper_name(each), wrapping(each)) for each in wrappers]
         self._make, self._arguments, self._folder = make, dict(arguments), os.getcwd()
 
     def __call__(self, **further: Any) -> Any:
         with contextlib.suppress(OSError):  # Another machine may lack it.
             os.chdir(self._folder)
         with torch.enable_grad():
-            return self._make(**self._arguments | further)
+            env = self._make(**self._arguments | further)
+            for name, wrap in self._wrappers:
+                if isinstance(env, EnvBase):
+                    raise UsageError("--wrappers are for Gymnasium's envs. Give this canter env a transform.")
+                with users_code(f"The wrapper {name}"):
+                    env = wrap(env)
+                if not hasattr(env, "step"):
+                    raise UsageError(f"The wrapper {name} must return an env, not {env!r:.60}.")
+            return env
 
 
 def same_directory() -> contextlib.AbstractContextManager[None]:

@@ -22,13 +22,14 @@ class Reader:
         purpose: a run that starts tries its env out first, and one that resumes needs the very same spaces.
         takes_parts: whether the algorithm can give each part of an action a head.
         earlier: the stored interface of the run whose networks go on, if there is one.
-        max_entities: the user's setting.
+        max_entities: the user's setting. Likewise `frame_stack`.
     """
 
     purpose: Literal["start", "resume", "evaluate"] = "start"
     takes_parts: bool = True
     earlier: Mapping[str, Any] | None = None
     max_entities: int | None = None
+    frame_stack: int | None = None
 
     @property
     def version(self) -> int:
@@ -53,6 +54,7 @@ class Reader:
         choices = len(option_counts(space))
         has_numbers = any(getattr(leaf.dtype, "kind", "") == "f" for _, leaf in walk_space(space))
         in_parts = self.takes_parts and choices > 0 and choices + has_numbers > 1
+        interface = replace(interface, frame_stack=self.frame_stack or (earlier or {}).get("frame_stack", 1))
         if earlier is None:
             return replace(interface, in_parts=in_parts, capacity=self.max_entities or 1)
         if self.purpose == "resume" and "action_space" in earlier:
@@ -83,9 +85,8 @@ class Reader:
 
 
 def reader_in(settings: Mapping[str, Any]) -> Reader:
-    return replace(
-        settings.get(READER) or Reader(takes_parts=False), max_entities=settings.get("max_entities")
-    )
+    own = {name: settings.get(name) for name in ("max_entities", "frame_stack")}
+    return replace(settings.get(READER) or Reader(takes_parts=False), **own)
 
 
 def _require_same_spaces(before: Interface, now: Interface) -> None:

@@ -15,13 +15,13 @@ from canter.core.seeding import derive_seed
 from canter.core.spaces import SpaceCodec
 from canter.envs import EnvBase, ParallelEnv, PettingZooWrapper, SerialEnv, StepCounter
 from canter.envs.adapters.petting_zoo import as_parallel
-from canter.sources.base import PYTHON_CALLABLE, Env, Needs, Source, summary
+from canter.sources.base import PYTHON_CALLABLE, Env, Needs, Source, evaluated_in, summary
 from canter.sources.envs import habits
 from canter.sources.envs.evaluation import acting, cut_off, ended_episodes, fixed_shares
 from canter.sources.instances import Maker, as_many_as_possible, require_room_to_evaluate, same_directory
 from canter.sources.machine import needs_of_envs
 from canter.sources.petting_zoo_ids import make_registered, registered_id
-from canter.sources.reader import Reader, reader_in
+from canter.sources.reader import READER, Reader, reader_in
 from canter.sources.trial import Trial
 from canter.sources.user_code import import_callable, is_import_path, users_code
 from canter.training.experience.team import Team, earned
@@ -42,13 +42,17 @@ class _MaskedTeamEnv(_TeamEnv):
 
 
 class TeamSource(Source):
+    judge: "TeamSource | None" = None  # The envs in which it evaluates, if those are others.
+
     def __init__(self, name: str, maker: Callable[..., Any], settings: Mapping[str, Any]) -> None:
         self.name, env_args = name, settings.get("env_args", {})
+        if settings.get("frame_stack", 1) > 1:
+            raise UsageError("--frame-stack is for a single agent. Stack a team's frames with --wrappers.")
         reader, use_mask = reader_in(settings), settings.get("action_mask", True)
         self._make = functools.partial(
             _make_env,
             f"Making {name}" + " with these --env-args" * bool(env_args),
-            Maker(maker, env_args),
+            Maker(maker, env_args, settings.get("wrappers", ())),
             _MaskedTeamEnv if use_mask and reader.version > 1 else _TeamEnv,
             settings.get("share_params", True),
         )
@@ -120,15 +124,20 @@ class TeamSource(Source):
     def make_experience(self, settings: Any) -> Team:
         state = self._has_state and settings.critic == "central"
         batch = self.make_batch(settings.num_envs, settings.workers, state)
-        require_room_to_evaluate(self.make_batch, batch, settings)
+        require_room_to_evaluate((self.judge or self).make_batch, batch, settings)
         return Team(batch, self.roster, settings)
 
-    def evaluate(self, policy: TeamPolicy, episodes: int, seed: int) -> dict[str, Any]:
-        """An episode's return is the mean over all agents. With several groups, each has a figure too."""
-        if policy.interface != self.roster:
+    def require_fit(self, roster: Roster) -> None:
+        if roster != self.roster:
             raise UsageError(
-                f"The agent plays {_described(policy.interface)}, but {self.name} has {_described(self.roster)}."
+                f"The agent plays {_described(roster)}, but {self.name} has {_described(self.roster)}."
             )
+
+    def evaluate(self, policy: TeamPolicy, episodes: int, seed: int, explore: bool = False) -> dict[str, Any]:
+        """An episode's return is the mean over all agents. With several groups, each has a figure too."""
+        if self.judge:
+            return self.judge.evaluate(policy, episodes, seed, explore)
+        self.require_fit(policy.interface)
         groups, rows, longest = (
             self.roster.groups,
             min(episodes, _MOST_EVALUATION_ENVS),
@@ -137,13 +146,22 @@ class TeamSource(Source):
         with private_streams(seed), same_directory(), as_many_as_possible(self.make_batch, rows) as base:
             env = base.append_transform(StepCounter(longest))
             env.set_seed(derive_seed(seed, "evaluation"))
-            returns = _returns(policy, env, episodes, longest)
+            returns = _returns(policy, env, episodes, longest, explore)
         result = summary(np.average(returns, 1, [len(group.agents) for group in groups]).tolist())
         own = zip(groups, returns.mean(0).tolist(), strict=True) if len(groups) > 1 else ()
         return result | {f"eval_return/{group.name}": mean for group, mean in own}
 
 
 def open_source(env: Env, settings: Mapping[str, Any]) -> TeamSource:
+    source = _named(env, settings)
+    if other := evaluated_in(env, settings):
+        reader = Reader("evaluate", earlier=source.roster.to_json())
+        source.judge = _named(other[0], {**settings, "env_args": other[1], READER: reader})
+        source.judge.require_fit(source.roster)
+    return source
+
+
+def _named(env: Env, settings: Mapping[str, Any]) -> TeamSource:
     if callable(env):
         return TeamSource(PYTHON_CALLABLE, env, settings)
     if env == PYTHON_CALLABLE:
@@ -182,9 +200,9 @@ def _described(roster: Roster) -> str:
     )
 
 
-def _returns(policy: TeamPolicy, env: EnvBase, episodes: int, longest: int) -> np.ndarray:
+def _returns(policy: TeamPolicy, env: EnvBase, episodes: int, longest: int, explore: bool) -> np.ndarray:
     """`[episodes, groups]`, each the mean over the group's agents."""
-    groups, policies = policy.interface.groups, [acting(own) for own in policy.groups]
+    groups, policies = policy.interface.groups, [acting(own, explore) for own in policy.groups]
 
     def act(step: Record) -> Record:
         actions: Record = {}
@@ -197,4 +215,5 @@ def _returns(policy: TeamPolicy, env: EnvBase, episodes: int, longest: int) -> n
     def rewards(steps: Record) -> np.ndarray:
         return np.concatenate([earned(steps, group.name).mean(2) for group in groups], 2)
 
-    return fixed_shares(ended_episodes(env, act, rewards), env._batch_rows, episodes, longest)
+    counted = fixed_shares(ended_episodes(env, act, rewards), env._batch_rows, episodes, longest)
+    return np.array([episode.returns for episode in counted])

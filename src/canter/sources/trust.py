@@ -25,6 +25,7 @@ _log = logging.getLogger(__name__)
 _USUAL_NAMES = {
     "env": r"(make_|create_|raw_|parallel_)?(env|game)",
     "network": r"(make|create)_(network|torso)",
+    "wrapper": r"wrap(_\w+)?",
     "reward": r"(\w+_)?reward(_\w+)?",
 }
 _OTHER_FAMILIES = ("dm_control:", "pettingzoo:", "openspiel:")
@@ -32,7 +33,7 @@ _ID_ARGUMENTS = ("id", "env_id", "env_name")  # Of makers that hand an id on to 
 
 
 class Recorded(str):
-    """A name that `file` gives for its `role`: "algorithm", "env", "network" or "reward"."""
+    """A name that `file` gives for its `role`: "algorithm", "env", "wrapper", "network" or "reward"."""
 
     role: str
     file: Path
@@ -130,6 +131,8 @@ def _is_for(role: str, found: Any, path: str) -> bool:
             made = typing.get_type_hints(found).get("return")
     if not inspect.isclass(made := typing.get_origin(made) or made):
         return role == "network" and isinstance(found, nn.Module)
+    if role == "wrapper":
+        return issubclass(made, gymnasium.Wrapper | gymnasium.vector.VectorWrapper)
     if role != "env":
         return role == "network" and issubclass(made, nn.Module)
     return issubclass(made, gymnasium.Env | gymnasium.vector.VectorEnv | EnvBase) or any(

@@ -10,7 +10,7 @@ from canter.data import LazyTensorStorage, MultiStep, ReplayBuffer
 from canter.data.samplers.episodes import DONE, TRAJ_IDS
 
 _BYTES_BESIDE_FEATURES = 64  # The reward, the flags, the priority and the numbers of shared frames.
-_ONLY_FOR_RETURNS = (DONE, TRAJ_IDS, "gamma")
+_ONLY_FOR_EPISODES = (DONE, TRAJ_IDS, "gamma")
 
 
 class StepBuffer(ReplayBuffer):
@@ -34,10 +34,12 @@ class StepBuffer(ReplayBuffer):
             self._refilled, self._write_again = steps, self._writer_of(steps)
         self._write_again()
 
-    def draw(self, experience: Any) -> Record:
+    def draw(self, experience: Any, hindsight: Any = None) -> Record:
         """A sample as a loss takes it, normalised by the present statistics of `experience`."""
         sample = self.sample_flat(self._batch_size)  # type: ignore[arg-type]
-        for key in _ONLY_FOR_RETURNS if self._multi_step else ():
+        if hindsight:
+            hindsight(sample, self.storage)
+        for key in _ONLY_FOR_EPISODES if self._multi_step or hindsight else ():
             sample.pop(key, None)
         return experience._as_learned(sample)
 
@@ -55,4 +57,7 @@ def bytes_per_row(interface: Any) -> int:
 
 def _stacked_frames(interface: Any) -> dict[Key, int]:
     features = interface.features
-    return {key: features.shapes[key][0] if interface.atari else 1 for key in features.image_scales}
+    return {
+        key: features.shapes[key][0] if interface.atari else interface.frame_stack
+        for key in features.image_scales
+    }

@@ -75,6 +75,7 @@ class Learner:
         self._target_every = getattr(settings, "target_every", 1)
         self._count, self._scale = 0, 1.0
         self._sums: dict[Any, list[Any]] = {}  # By their names, the sums of figures and their count.
+        self._latest: Figures = {}
 
     def step(self, batch: Record, *flags: Any, hold: Sequence[str] = ()) -> Tensor | None:
         """One update on a dict of arrays. Returns each row's "td_error" if the batch has a "priority_weight".
@@ -93,7 +94,7 @@ class Learner:
             figures = self._on_arrays.filled(batch, (flags, tuple(hold), moves))()
         else:
             figures = self._whole(self._on_device(batch), flags, tuple(hold), moves)
-        errors = self._note(figures)
+        errors, self._latest = self._note(figures), figures
         self._finish(moves)
         return errors
 
@@ -106,6 +107,16 @@ class Learner:
                 figures[name] = figures.get(name, 0) + value
         self._note(_stacked(figures | self._update.descend((), False)))
         self._finish(False)
+
+    def latest(self) -> dict[str, float]:
+        """The figures of the last update alone, averaged over any ranks."""
+        figures = {
+            name: each
+            for names, own in self._latest.items()
+            if names != _ERRORS
+            for name, each in zip(names, own.tolist(), strict=True)
+        }
+        return self._of_all_ranks(figures)
 
     def figures(self) -> dict[str, float]:
         """The mean of each figure since the last call, and the learning rate; nothing if there was no update."""
@@ -122,10 +133,7 @@ class Learner:
                     (means.get(name, 0) * before + value) / (before + count),
                     before + count,
                 )
-        if self._ranks.size > 1:  # All ranks must see the same figures, to stop together if one is NaN.
-            means = dict(
-                zip(means, self._ranks.stack(np.array([*means.values()])).mean(0).tolist(), strict=True)
-            )
+        means = self._of_all_ranks(means)
         means["lr"] = self._settings.lr * self._scale
         return means
 
@@ -140,6 +148,14 @@ class Learner:
         for name, adam in self._optimizers.items():
             adam.load_state_dict(adam.state_dict() | {"state": state["moments"][name]})
         self._rates = []
+
+    def _of_all_ranks(self, figures: dict[str, float]) -> dict[str, float]:
+        """All ranks must see the same figures, to stop together."""
+        if self._ranks.size == 1:
+            return figures
+        return dict(
+            zip(figures, self._ranks.stack(np.array([*figures.values()])).mean(0).tolist(), strict=True)
+        )
 
     def _schedule(self) -> None:
         self._count += 1

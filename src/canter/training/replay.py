@@ -13,6 +13,7 @@ from canter.data import PrioritizedSampler
 from canter.data.samplers.episodes import DONE, TRAJ_IDS
 from canter.training.buffer import StepBuffer
 from canter.training.experience.envs import Envs
+from canter.training.hindsight import Hindsight
 from canter.training.settings.off_policy import ROUNDING
 
 _LEAST_PRIORITY = 1e-6
@@ -44,7 +45,9 @@ class Replay:
         envs.follow(actor, settings._steps_per_batch())
         seen = [*envs.interface.features.keys, *["action_mask"] * bool(envs.interface.mask_key)]
         keys: list[Key] = [*seen, *map(next_key, seen), "action", ("next", "reward"), ("next", "terminated")]
-        self._sources = {key: key for key in (*keys, *[DONE] * (settings.n_step > 1))}
+        self._hindsight = Hindsight(envs) if settings.her else None
+        self._looks_ahead = settings.n_step > 1 or settings.her
+        self._sources = {key: key for key in (*keys, *[DONE] * self._looks_ahead)}
         if "observation" in envs._moments:
             self._sources |= {
                 "observation": "raw_observation",
@@ -70,7 +73,7 @@ class Replay:
         if batch is not self._batch or envs._restarts != self._restarts:
             self._batch, self._restarts = batch, envs._restarts
             self._steps = {key: batch[source] for key, source in self._sources.items()}
-            if settings.n_step > 1:  # No return may span episodes that were lost.
+            if self._looks_ahead:  # No return or goal may span episodes that were lost.
                 self._steps[TRAJ_IDS] = np.full(batch[DONE].shape[1::-1], envs._restarts, np.int32).T
         self._buffer.keep(self._steps)
         return self._steps
@@ -83,7 +86,7 @@ class Replay:
             self._buffer.sampler.beta = self._beta()  # type: ignore[attr-defined]
         while self._given < earned:
             self._given += 1
-            batch = self._buffer.draw(envs)
+            batch = self._buffer.draw(envs, self._hindsight)
             self._rows = batch.pop("index")
             yield batch
 

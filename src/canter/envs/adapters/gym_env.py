@@ -130,6 +130,18 @@ class GymWrapper(EnvBase):
     def _load_state(self, state: Mapping[str, Any]) -> bool:
         return self._simulator.load(state)
 
+    def _ended_infos(self) -> list[list[dict[str, float]]]:
+        return self._simulator.infos.take()
+
+    def _change(self, change: Any) -> list[Any]:
+        return self._simulator.change(change)
+
+    def _redo(self, changes: Sequence[Any], before_loading: bool) -> list[Any]:
+        if before_loading and isinstance(self._simulator, GymList):
+            self._simulator.missed = changes
+            return []
+        return super()._redo(changes, before_loading)
+
     def _undeclared_keys(self) -> list[Any]:
         """The entries of the latest observations that their space lacks."""
         return [

@@ -13,6 +13,8 @@ from canter.core.record import Record
 from canter.core.seeding import checked_seed, derive_seed
 from canter.core.spaces import SpaceCodec
 from canter.envs.adapters import episode_start, lasting_state
+from canter.envs.adapters.changes import Backlog, Change
+from canter.envs.adapters.infos import EndedInfos
 from canter.envs.adapters.stacks import foreign_layers
 
 # An episode is saved as its start and its actions. Longer ones are not kept.
@@ -41,6 +43,16 @@ class GymList:
         self._starts: list[dict[str, Any] | None] = [None] * len(envs)
         longest = _LONGEST_ATARI_REPLAY if episode_start.is_atari(envs[0].unwrapped) else _LONGEST_REPLAY
         self._action_logs: list[deque[Record]] = [deque(maxlen=longest) for _ in envs]
+        self.infos = EndedInfos(len(envs))
+        self._change_times: list[list[int]] = [
+            [] for _ in envs
+        ]  # The steps of each episode at which one fell.
+        self.missed: Sequence[Change] = ()  # `load` makes them, each at its time.
+
+    def change(self, change: Change) -> list[Any]:
+        for times, log in zip(self._change_times, self._action_logs, strict=True):
+            times.append(len(log))
+        return [change(env) for env in self.envs]
 
     def seed(self, seed: int, static_seed: bool = False) -> int:
         *seeds, following = row_seeds(seed, len(self.envs) + 1, static_seed)
@@ -59,6 +71,7 @@ class GymList:
     def _reset_row(self, row: int, arguments: dict[str, Any]) -> Any:
         self._starts[row] = {**self._capture(row), "arguments": arguments}
         self._action_logs[row].clear()
+        self._change_times[row] = []
         result = self.envs[row].reset(**arguments)
         if not (isinstance(result, tuple) and len(result) == 2):
             raise EnvOutputError(f"A Gymnasium env's reset must return (observation, info). {OLD_GYM}")
@@ -91,6 +104,8 @@ class GymList:
                 terminated, truncated, done = np.zeros((3, len(envs), 1), bool)
             terminated[row], truncated[row] = bool(is_terminated), bool(is_truncated)
             done[row] = bool(is_terminated or is_truncated)
+            if is_terminated or is_truncated:
+                self.infos.add(row, result[4])
         outcome = self._observations.view(latest)
         outcome["reward"], outcome["terminated"] = self._reward_column, terminated
         outcome["truncated"], outcome["done"] = truncated, done
@@ -108,6 +123,7 @@ class GymList:
             raise UsageError(f"The state is not that of {len(self.envs)} Gymnasium envs like these.")
         lost: set[str] = set()
         restored = all([self._load_row(row, saved, lost) for row, saved in enumerate(state["rows"])])  # noqa: C419
+        self.missed = ()
         if restored:
             lasting_state.warn_of_loss(lost)
         return restored
@@ -116,6 +132,8 @@ class GymList:
         log, start = self._action_logs[row], self._starts[row]
         saved = {"now": snapshot.freeze(self._capture(row)), "started": start is not None}
         saved["lasting"] = lasting_state.save(self.envs[row])
+        if self._change_times[row]:
+            saved["change times"] = list(self._change_times[row])
         if log and not lasting_state.has_normalizers(self.envs[row]):
             saved["reward"] = float(self._rewards[row])
         if start is None or len(log) == log.maxlen:
@@ -133,7 +151,10 @@ class GymList:
     def _load_row(self, row: int, saved: Mapping[str, Any], lost: set[str]) -> bool:
         """`lost` gains the names of what differs from the saved env although the episode was replayed."""
         self._starts[row] = None
-        restored = self._replay(row, saved) if "start" in saved else not saved["started"]
+        backlog = Backlog(self.envs[row], self.missed, times := saved.get("change times", []))
+        restored = self._replay(row, saved, backlog) if "start" in saved else not saved["started"]
+        backlog.catch_up(np.inf)
+        self._change_times[row] = list(times)
         episode_start.restore(self.envs[row], snapshot.thaw(saved["now"]))
         if "lasting" in saved:
             lost.update(lasting_state.load(self.envs[row], saved["lasting"]))
@@ -141,15 +162,17 @@ class GymList:
             lost.add("reward")
         return restored
 
-    def _replay(self, row: int, saved: Mapping[str, Any]) -> bool:
+    def _replay(self, row: int, saved: Mapping[str, Any], backlog: Backlog) -> bool:
         """Replaying also restores wrappers, and what a simulator's own snapshot omits (ALE's sticky action)."""
         env, log, start = self.envs[row], self._action_logs[row], snapshot.thaw(saved["start"])
+        backlog.catch_up(-1)
         episode_start.restore(env, start)
         observation, ended = self._reset_row(row, start["arguments"]), False
         actions = snapshot.thaw_record(saved["actions"])
         for time, action in enumerate(self._actions.decode(actions) if actions else ()):
             if ended:
                 return False
+            backlog.catch_up(time)
             observation, self._rewards[row], terminated, truncated = _as_numbers(env.step(action))
             ended = terminated or truncated
             log.append(

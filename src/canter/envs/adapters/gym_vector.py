@@ -4,14 +4,17 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
-from canter.core import arrays
+from canter.core import arrays, snapshot
 from canter.core.errors import EnvOutputError, UsageError
 from canter.core.record import FLAGS, Record
 from canter.core.seeding import derive_seed
 from canter.core.spaces import SpaceCodec
+from canter.envs.adapters.changes import Change, Refusal
 from canter.envs.adapters.gym_list import column, row_seeds
+from canter.envs.adapters.infos import EndedInfos
+from canter.envs.adapters.stacks import layers
 from canter.envs.adapters.vector_kinds import USE_SYNC, kind_of
 
 
@@ -31,6 +34,21 @@ class GymVector:
         self._ended = np.zeros(self._rows, bool)
         self._seed: int | None = None
         self._calls = 0  # Steps and resets since seeding.
+        self.infos = EndedInfos(self._rows)
+
+    def change(self, change: Change) -> list[Any]:
+        base = layers(self.kind.env)[-1]
+        if isinstance(base, SyncVectorEnv):
+            return [change(env) for env in base.envs]
+        if not isinstance(base, AsyncVectorEnv):
+            return [change(self.kind.env)]
+        if not all(base.call("has_wrapper_attr", change.name)):
+            return [Refusal(f"The envs of {base} have no {change.name!r}.")]
+        value = snapshot.thaw(change.frozen)
+        if change.is_call:
+            return list(base.call(change.name, *value[0], **value[1]))
+        base.set_attr(change.name, [value] * self._rows)
+        return [None] * self._rows
 
     def seed(self, seed: int, static_seed: bool = False) -> int:
         *seeds, following = row_seeds(seed, self._rows + 1, static_seed)
@@ -80,6 +98,7 @@ class GymVector:
         terminated, truncated = column(terminated, bool, "terminated"), column(truncated, bool, "truncated")
         done = terminated | truncated
         self._ended, self._calls = done[:, 0], self._calls + 1
+        self.infos.add_of_batch(self._ended, info)
         restarted = self.kind.mode is AutoresetMode.SAME_STEP and arrays.any_true(done)
         outcome = self._with_last_observations(info) if restarted else dict(self._latest)
         outcome["reward"] = column(reward, np.float32, "reward")

@@ -206,6 +206,9 @@ class PettingZooWrapper(EnvBase):
             lasting_state.warn_of_loss(lasting_state.load(self._env.unwrapped, state["lasting"]))
         return restored
 
+    def _change(self, change: Any) -> list[Any]:
+        return [change(self._env.unwrapped)]
+
     def _simulators(self) -> list[Any]:
         return [self._env.unwrapped]
 

@@ -13,6 +13,7 @@ from canter.core.errors import UsageError
 from canter.core.record import Record
 from canter.core.spaces import SpaceCodec
 from canter.core.specs import Binary, Composite
+from canter.envs.adapters.changes import Change, Refusal
 from canter.envs.base import EnvBase
 from canter.envs.kernel import machine, rows, trial
 from canter.envs.kernel.translation import Translation
@@ -57,13 +58,9 @@ class KernelBatch(EnvBase):
         tried, seen = trial.tried(env)
         translation = Translation(tried)
         kernels = translation.kernels(has_masks=self._options > 0)
-        for path, value in translation.constants.items():
-            if not callable(value) and any(
-                np.any(operator.attrgetter(path)(each) != value) for each in set(envs)
-            ):
-                raise UsageError(
-                    f"The copies of {type(env).__name__} differ in {path}. Make that a number or an array."
-                )
+        self._constants = {path: each for path, each in translation.constants.items() if not callable(each)}
+        for each in set(envs):
+            self._require_same_constants(each)
         self._layout = rows.Layout(
             type(env).__name__, {name: seen.get(name) or [value] for name, value in translation.state.items()}
         )
@@ -100,6 +97,13 @@ class KernelBatch(EnvBase):
             *(address(places[name]) for name in machine.TABLE[2:]),
         ]
         self._table = np.array([*words, *rows.stream_functions(), 0], np.int64)
+
+    def _require_same_constants(self, env: Any) -> None:
+        for path, value in self._constants.items():
+            if np.any(operator.attrgetter(path)(env) != value):
+                raise UsageError(
+                    f"The copies of {type(env).__name__} differ in {path}. Make that a number or an array."
+                )
 
     def _compare_with_python(self) -> None:
         """Some steps of the first row both ways, each from the same state."""
@@ -161,11 +165,28 @@ class KernelBatch(EnvBase):
         outputs["done"][row] = terminated or truncated
         if self._options:
             outputs[_MASK][row] = trial.masks_of(env)
+        self._keep(row, env)
+
+    def _keep(self, row: int, env: Any) -> None:
         self._layout.write(self._rows[row], env)
-        self._rows["_elapsed"][row], self._rows["_stream"][row] = (
-            env._elapsed,
-            rows.stream_of(env.np_random.bit_generator),
-        )
+        self._rows["_elapsed"][row] = env._elapsed
+        self._rows["_stream"][row] = rows.stream_of(env.np_random.bit_generator)
+
+    def _change(self, change: Change) -> list[Any]:
+        results = []
+        for row in range(self._batch_rows):
+            results.append(change(env := self._layout.in_python(self._rows[row], self._env)))
+            if isinstance(results[-1], Refusal) and type(env).__module__.startswith("canter."):
+                return [
+                    Refusal(f"{results[-1].message} It is canter's twin: gym:ID names Gymnasium's own env.")
+                ]
+            try:
+                self._require_same_constants(env)
+                self._keep(row, env)
+            except UsageError as error:
+                return [Refusal(f"{change.name} cannot reach the compiled env. {error}")]
+        self._env, self._table[1] = env, env.max_episode_steps or 0  # With what no kernel reads.
+        return results
 
     def _set_seed(self, seed: Any) -> None:
         self._rows["_stream"] = rows.fresh_streams(seed, len(self._rows))

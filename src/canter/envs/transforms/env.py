@@ -39,6 +39,9 @@ class _View(EnvBase):
     def _simulators(self) -> list[Any]:
         return self._inner._simulators()
 
+    def _visit(self, method: str, *arguments: Any) -> list[Any]:
+        return self._inner._visit(method, *arguments)
+
     def _action_generator(self) -> np.random.Generator:
         return self._inner._action_generator()
 

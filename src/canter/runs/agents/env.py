@@ -1,6 +1,8 @@
 """The agent of an algorithm that acts in an env."""
 
 import contextlib
+import copy
+import functools
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
@@ -15,11 +17,13 @@ from canter.core.errors import EnvOutputError, UsageError
 from canter.core.record import Record, to_array, to_tensor
 from canter.core.spaces import assemble, pick
 from canter.runs.agents.base import Agent
+from canter.runs.agents.critics import critics_in_checkpoint
 from canter.runs.config import RunConfig
 from canter.runs.folder import RunFolder
-from canter.sources.base import summary
 from canter.sources.envs.atari_frames import AtariFrames
+from canter.training.networks.estimates import Estimates, probabilities
 from canter.training.networks.policy import Policy
+from canter.training.spaces.description import describe
 from canter.training.spaces.interface import Interface
 from canter.training.spaces.sequences import longest_sequence, sequences_in
 
@@ -30,7 +34,7 @@ class EnvAgent(Agent):
 
     @staticmethod
     def _opener(*given: Any) -> Any:
-        from canter.sources.envs.datasets import open_source
+        from canter.sources.envs.opening import open_source
 
         return open_source(*given)
 
@@ -46,7 +50,7 @@ class EnvAgent(Agent):
     def reset(self, rows: Any = None) -> None:
         if rows is None:
             self._carried: Record = {}  # From one step to the next: a memory, or the noise of exploring.
-            self._frames = (
+            self._screens = (
                 AtariFrames(self.policy.interface.observation_space) if self.policy.interface.atari else None
             )
             return
@@ -58,33 +62,82 @@ class EnvAgent(Agent):
             )
         for state in (state for state in self._carried.values() if len(state) == len(ended)):
             state[torch.from_numpy(ended)] = 0
-        if self._frames:
-            self._frames.forget(ended)
+        if self._screens:
+            self._screens.forget(ended)
 
     @torch.no_grad()
     def act(self, observation: Any, *, mask: Any = None, deterministic: bool = True) -> Any:
         interface = self.policy.interface
-        step, batched = self._encode(self._frames.stacked(observation) if self._frames else observation)
-        features = interface.features({key: to_tensor(array) for key, array in step.items()})
-        rows = len(next(iter(features.values())))
-        if mask is not None:
-            features["action_mask"] = self._checked_mask(mask, rows)
-        elif interface.mask_key and "action_mask" not in features:
-            warnings.warn(
-                "This agent learned with the env's mask of legal actions: pass it as mask=.", stacklevel=3
-            )
-        if memory := self.policy.actor.memory:
-            state = self._carried.setdefault("recurrent_state", torch.zeros(rows, 1, memory.gru.hidden_size))
-            if len(state) != rows:
-                raise UsageError(f"The agent remembers {len(state)} envs, not {rows}. Call reset() first.")
-        features |= {key: state for key, state in self._carried.items() if len(state) == rows}
-        acted = self.policy.act(features, explore=not deterministic)
+        features, stacks, batched = self._features(observation, mask, self._screens)
+        acted = self.policy.act(features, explore=not deterministic) | stacks
         self._carried = {key[1]: state for key, state in acted.items() if not isinstance(key, str)}
         action = to_array(acted["action"])
         if interface.one_hot_action:
             return np.eye(interface.actions.size, dtype=np.int64)[action if batched else action[0]]
         codec, actions = interface.action_codec, interface.actions(action)
         return codec.decode_batch(actions) if batched else codec.decode(actions)[0]
+
+    def value(self, observation: Any, *, mask: Any = None) -> Any:
+        if (value := self._estimate(self._estimates.value, observation, mask)) is None:
+            raise self._lacks("critic that canter can rebuild")
+        return value if value.ndim else float(value)
+
+    def q_values(self, observation: Any, *, mask: Any = None) -> Any:
+        if (values := self._estimate(self._estimates.q_values, observation, mask)) is None:
+            raise self._lacks("value for each action", "dqn, stride, sac, iql and cql")
+        return values
+
+    def probabilities(self, observation: Any, *, mask: Any = None) -> Any:
+        if (
+            chances := self._estimate(functools.partial(probabilities, self.policy), observation, mask)
+        ) is None:
+            raise self._lacks("probability for each action", "ppo, a2c, reinforce, sac, iql and bc")
+        return chances
+
+    @functools.cached_property
+    def _estimates(self) -> Estimates:
+        self.policy._critics = self.policy._critics or critics_in_checkpoint(
+            self._folder, self.config, self._frames
+        )
+        return Estimates(self.policy, replace(self.config.settings, device="cpu"), self.policy._critics)
+
+    @torch.no_grad()
+    def _estimate(self, function: Callable[[Record], Any], observation: Any, mask: Any) -> Any:
+        features, _, batched = self._features(observation, mask, copy.copy(self._screens))
+        return None if (result := function(features)) is None else result.numpy()[... if batched else 0]
+
+    def _lacks(self, what: str, algorithms: str = "") -> UsageError:
+        remedy = f" With discrete actions, {algorithms} have one." * bool(algorithms)
+        kind = self.policy.interface.actions.kind
+        return UsageError(
+            f"This {self.config.algorithm} agent, whose actions are {kind}, has no {what}.{remedy}"
+        )
+
+    def _described(self) -> list[str]:
+        return [describe(self.policy.interface)]
+
+    def _features(
+        self, observation: Any, mask: Any, screens: AtariFrames | None
+    ) -> tuple[Record, Record, bool]:
+        """What the policy acts on, what a stack of frames carries on, and whether it was a batch."""
+        interface = self.policy.interface
+        step, batched = self._encode(screens.stacked(observation) if screens else observation)
+        features = interface.features({key: to_tensor(array) for key, array in step.items()})
+        rows = len(next(iter(features.values())))
+        if mask is not None:
+            features["action_mask"] = self._checked_mask(mask, rows)
+        elif interface.mask_key and "action_mask" not in features:
+            warnings.warn(
+                "This agent learned with the env's mask of legal actions: pass it as mask=.", stacklevel=4
+            )
+        if size := self.policy._state_size:
+            features["recurrent_state"] = state = self._carried.get(
+                "recurrent_state", torch.zeros(rows, 1, size)
+            )
+            if len(state) != rows:
+                raise UsageError(f"The agent remembers {len(state)} envs, not {rows}. Call reset() first.")
+        features |= {key: state for key, state in self._carried.items() if len(state) == rows}
+        return *self.policy._stacked(features), batched
 
     def _encode(self, observation: Any) -> tuple[Record, bool]:
         """The observation as a record, and whether it was a batch."""
@@ -150,22 +203,20 @@ class EnvAgent(Agent):
         raise UsageError(f"mask= needs {read.size} flags for each observation, at least one of them true.")
 
     def _evaluate(
-        self, open_source: Callable[[], Any], episodes: int, seed: int, record: str | None, video: Any
+        self, open_source: Callable[[], Any], episodes: int, seed: int, explore: bool, record: Any, video: Any
     ) -> dict[str, Any]:
-        from canter.sources.envs.evaluation import episode_returns
+        from canter.sources.envs.evaluation import evaluation
         from canter.sources.envs.recording import recording
         from canter.sources.envs.video import film, without_display
 
         with without_display() if video else contextlib.nullcontext():
             source = open_source().real_env()
             if video:
-                film(self.policy, source, video, seed)
+                film(self.policy, source, video, seed, explore)
         if record is None:
-            return source.evaluate(self.policy, episodes, seed)
+            return source.evaluate(self.policy, episodes, seed, explore)
         with recording(record, source, self.config.algorithm) as recorder:
-            return summary(
-                episode_returns(self.policy, source.with_exact_rewards(), episodes, seed, recorder)
-            )
+            return evaluation(self.policy, source.with_exact_rewards(), episodes, seed, explore, recorder)
 
 
 def untrained_policy(kind: Any, settings: Any, interface: Interface) -> Policy:

@@ -11,12 +11,13 @@ from canter.runs.config import RunConfig
 from canter.runs.folder import RunFolder
 from canter.sources import teams
 from canter.training.networks.policy import TeamPolicy
+from canter.training.spaces.description import describe
 from canter.training.spaces.roster import AGENT, Roster
 
 
 class TeamAgent(Agent):
     _remedy = " Call agent.act({agent: observation})."
-    _opener = staticmethod(teams.open_source)
+    _opener, _explores = staticmethod(teams.open_source), True
 
     @staticmethod
     def _make_policy(kind: Any, settings: Any, interface: dict[str, Any]) -> TeamPolicy:
@@ -35,9 +36,22 @@ class TeamAgent(Agent):
 
     def act(self, observation: Any, *, mask: Any = None, deterministic: bool = True) -> Any:
         """`{agent: action}` for `{agent: observation}`. `mask` is `{agent: legal}`, unless the observations hold it."""
+        acted = self._each(EnvAgent.act, observation, mask, deterministic=deterministic)
+        return {name: own["action"] for name, own in acted.items()}
+
+    def probabilities(self, observation: Any, *, mask: Any = None) -> Any:
+        return self._each(EnvAgent.probabilities, observation, mask)
+
+    def _described(self) -> list[str]:
+        return [
+            f"{', '.join(group.agents)}: {describe(group.interface)}"
+            for group in self.policy.interface.groups
+        ]
+
+    def _each(self, method: Any, observation: Any, mask: Any, **options: Any) -> dict[Any, Any]:
         if not isinstance(observation, Mapping) or not isinstance(mask, Mapping | None):
             raise UsageError("A team takes dicts by agent. Of env.reset(), pass the observations alone.")
-        actions = {}
+        results = {}
         for name, own in observation.items():
             if str(name) not in self._players:
                 raise UsageError(f"There is no agent {name!r}. The agents are {', '.join(self._players)}.")
@@ -49,8 +63,7 @@ class TeamAgent(Agent):
                     legal |= ~legal.any()  # A last observation may allow nothing.
                 elif legal is not None:
                     legal = {"action": legal}
-                acted = player.act({"observation": own, AGENT: slot}, mask=legal, deterministic=deterministic)
+                results[name] = method(player, {"observation": own, AGENT: slot}, mask=legal, **options)
             except UsageError as error:
                 raise UsageError(f"For {name!r}: {error}") from None
-            actions[name] = acted["action"]
-        return actions
+        return results

@@ -6,8 +6,8 @@ from typing import Any
 
 from canter.core.errors import UsageError
 from canter.core.options import options_of
-from canter.runs.agents.base import Agent, with_reward
-from canter.sources.base import Env
+from canter.runs.agents.base import Agent
+from canter.runs.given import Given
 from canter.sources.prompt_file import PROMPT_FORMS, is_prompt
 from canter.sources.prompts import PromptSource, open_source, rows_at_once
 from canter.training.networks.language_model import LanguageModel, Prompt
@@ -43,15 +43,17 @@ class PromptAgent(Agent):
         )
         return texts[0] if single else texts
 
-    def _open_source(self, env: Env | None = None, reward: Any = None, env_args: Any = None) -> Any:
+    def _open_source(self, given: Given = Given(), env_args: Any = None) -> Any:  # noqa: B008
         """The run's own file gives its held-out prompts, and any other file all of its prompts."""
         if env_args:
             raise UsageError("grpo has no env for --env-args: put what the reward needs into the file.")
+        env, reward = given.env, given.reward
         if reward is None and isinstance(self._source, PromptSource):
             if env is None:
                 return self._source
             reward = self._source.reward.function
         own = env is None or os.path.realpath(str(env)) == os.path.realpath(self.config.env)
-        return open_source(
-            env or self.config.env, with_reward(self.config, reward) | ({} if own else {"held_out": 1})
+        settings = Given(reward=reward, wrappers=given.wrappers).in_place(
+            self.config.algorithm, self.config.settings
         )
+        return open_source(env or self.config.env, settings | ({} if own else {"held_out": 1}))

@@ -61,7 +61,7 @@ def export(
     for needed in ("onnx", "onnxscript") if as_onnx else ():
         import_extra(needed, "onnx")
     if best or not isinstance(run, Agent):
-        run = load(run.run if isinstance(run, Agent) else run, best=best, network=network)
+        run = load(run._folder.path if isinstance(run, Agent) else run, best=best, network=network)
     if not isinstance(run.policy, Policy):
         raise run._cannot("be exported")
     inputs, outputs = _ports(run.policy)
@@ -129,8 +129,8 @@ def _ports(policy: Policy) -> tuple[list[Port], list[Port]]:
         taken = [(np.int64, (interface.actions.size,))]
     if interface.mask_beside:
         given.append((bool, (interface.read_mask.size,)))
-    for side in (given, taken) if policy.actor.memory else ():
-        side.append((np.float32, (1, policy.actor.width)))
+    for side in (given, taken) if policy._state_size else ():
+        side.append((np.float32, (1, policy._state_size)))
     given = [
         (dtype, (-1, *shape[1:]) if 1 in free else shape)
         for (dtype, shape), free in zip(given, _free_sizes(policy), strict=True)

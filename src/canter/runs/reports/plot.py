@@ -2,7 +2,6 @@
 
 import os
 import textwrap
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,17 +12,20 @@ from canter.core.errors import UsageError, import_extra
 from canter.core.outputs import checked_output
 from canter.runs.catalogue import algorithm_class
 from canter.runs.reports.curves import Curve, learning_curves
+from canter.runs.reports.groups import Runs
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 _DASHES = ("-", "--", "-.")
 _STYLE = {"font.size": 10, "svg.fonttype": "none", "svg.hashsalt": "canter", "text.parse_math": False}
 _PANEL_INCHES = (6.4, 4.0)
+_LEGEND_INCHES = 3.4
 _MOST_POINTS_MARKED = 12
+_MOST_NAMED = 2 * len(_COLOURS)  # Of more curves in a panel, the others are grey.
 
 
 def plot(
-    runs: Sequence[str | os.PathLike[str]],
+    runs: Runs,
     out: str | os.PathLike[str] = "curves.png",
     *,
     x: str = "frames",
@@ -41,13 +43,18 @@ def plot(
     from matplotlib.figure import Figure
 
     path = checked_output(out, (".png", ".svg"))
-    curves = learning_curves([runs] if isinstance(runs, str | os.PathLike) else runs, x, metric)
+    curves = learning_curves(runs, x, metric)
     envs = list(dict.fromkeys(curve.config.env for curve in curves))
     labels = list(dict.fromkeys(curve.label for curve in curves))
     columns = min(len(envs), 2 if len(envs) <= 4 else 3)
     rows = -(-len(envs) // columns)
     with matplotlib.rc_context(_STYLE):
-        figure = Figure((_PANEL_INCHES[0] * columns, _PANEL_INCHES[1] * rows), 150, layout="constrained")
+        is_crowded = any(_is_crowded([curve for curve in curves if curve.config.env == env]) for env in envs)
+        figure = Figure(
+            ((_PANEL_INCHES[0] + _LEGEND_INCHES * is_crowded) * columns, _PANEL_INCHES[1] * rows),
+            150,
+            layout="constrained",
+        )
         for index, env in enumerate(envs):
             axes = figure.add_subplot(rows, columns, index + 1)
             _draw_panel(axes, [curve for curve in curves if curve.config.env == env], labels, x)
@@ -61,17 +68,29 @@ def plot(
 def _draw_panel(axes: Any, curves: list[Curve], labels: list[str], x: str) -> None:
     from matplotlib.ticker import EngFormatter
 
+    is_crowded, others = _is_crowded(curves), []
+    if is_crowded:  # The legend then reads from the highest end down.
+        curves = sorted(curves, key=lambda curve: -curve.middle[-max(len(curve.x) // 10, 1) :].mean())
+        curves, others = curves[:_MOST_NAMED], curves[_MOST_NAMED:]
+    if is_crowded or len(labels) > len(_COLOURS):  # Too many for each to keep its colour across the panels.
+        labels = [curve.label for curve in curves]
     for curve in curves:
         index, seeds = labels.index(curve.label), curve.runs.max()
         style = {"color": _COLOURS[index % len(_COLOURS)], "markersize": 4}
         style["marker"] = "o" if len(curve.x) <= _MOST_POINTS_MARKED else ""
-        label = textwrap.fill(curve.label, 50) + f" ({seeds} seeds)" * int(seeds > 1)
+        label = textwrap.fill(
+            curve.label, 50, max_lines=2 if is_crowded else None
+        ) + f" ({seeds} seeds)" * int(seeds > 1)
         whole = curve.runs == seeds
         dashes = _DASHES[index // len(_COLOURS) % len(_DASHES)]
         axes.plot(curve.x, np.where(whole, curve.middle, np.nan), ls=dashes, lw=1.8, label=label, **style)
         if not whole.all():
             axes.plot(curve.x, curve.middle, ls=":", lw=1.2, **style)
-        axes.fill_between(curve.x, curve.low, curve.high, color=style["color"], alpha=0.18, lw=0)
+        if not is_crowded:
+            axes.fill_between(curve.x, curve.low, curve.high, color=style["color"], alpha=0.18, lw=0)
+    for index, curve in enumerate(others):
+        label = "" if index else f"{len(others)} more, which end lower"
+        axes.plot(curve.x, curve.middle, color="0.8", lw=0.8, zorder=1, label=label)
     unit = algorithm_class(curves[0].config.algorithm).Experience._unit
     axes.set_xlabel("seconds of training" if x == "seconds" else f"{unit}s")
     axes.set_ylabel(" or ".join(dict.fromkeys(curve.metric for curve in curves)))
@@ -82,13 +101,18 @@ def _draw_panel(axes: Any, curves: list[Curve], labels: list[str], x: str) -> No
     axes.grid(color="0.9")
     axes.set_axisbelow(True)
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(loc="best", fontsize=9, edgecolor="none")
+    beside = {"loc": "upper left", "bbox_to_anchor": (1, 1), "fontsize": 7, "labelspacing": 0.3}
+    axes.legend(edgecolor="none", **beside if is_crowded else {"loc": "best", "fontsize": 9})
+
+
+def _is_crowded(curves: list[Curve]) -> bool:
+    return len(curves) > len(_COLOURS)
 
 
 def _notes(curves: list[Curve]) -> str:
     notes = []
     if any(curve.runs.max() > 1 for curve in curves):
-        notes.append("Interquartile mean over seeds, with a 95% bootstrap band.")
+        notes.append("Interquartile mean over seeds. A band is its 95% bootstrap interval.")
     if any(curve.runs.min() < curve.runs.max() for curve in curves):
         notes.append("Dotted where some seeds have no data.")
     return " ".join(notes)

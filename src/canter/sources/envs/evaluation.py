@@ -3,10 +3,11 @@
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from gymnasium.spaces import Box
 
 from canter.collectors.flat import FlatCollector
 from canter.core.errors import UsageError
@@ -15,7 +16,9 @@ from canter.core.record import FlatPolicy, Record, to_array, to_tensor
 from canter.core.seeding import derive_seed
 from canter.core.spaces import walk_space
 from canter.envs import EnvBase, StepCounter, TransformedEnv
+from canter.sources.base import summary
 from canter.sources.instances import as_many_as_possible, same_directory
+from canter.training.experience.infos import InfoLog
 from canter.training.networks.policy import Policy
 from canter.training.spaces.interface import Interface
 from canter.training.spaces.prepared import Prepare
@@ -26,40 +29,45 @@ _STEPS_TO_GATHER_STATISTICS = 1000
 # In an env with no known time limit, a deterministic policy could go round in circles for ever.
 LONGEST_EPISODE = 10_000
 
-_Ended = tuple[int, np.ndarray, int]  # An episode's row, its returns and its length.
+
+class Ended(NamedTuple):
+    row: int
+    returns: np.ndarray
+    length: int
+    info: dict[str, float]
 
 
-def episode_returns(
-    policy: Policy, source: Any, episodes: int, seed: int, recorder: Any = None
-) -> list[float]:
-    """The returns of `episodes` deterministic episodes in the real env of an `EnvSource`."""
+def evaluation(
+    policy: Policy, source: Any, episodes: int, seed: int, explore: bool = False, recorder: Any = None
+) -> dict[str, Any]:
+    """The `summary` of that many episodes in the envs of an `EnvSource`, and the figures of their infos."""
     require_same_interface(policy.interface, source)
     rows = min(episodes, _MOST_ENVS)
     with private_streams(seed), same_directory(), as_many_as_possible(source.make_batch, rows) as base:
         gather_statistics(base, policy, source, seed)
         watched = base if recorder is None else TransformedEnv(base, recorder, auto_unwrap=False)
-        ended = ended_episodes(evaluation_env(watched, policy, source, seed), acting(policy))
-        return fixed_shares(ended, base._batch_rows, episodes, cut_off(source.time_limit), recorder)[
-            :, 0
-        ].tolist()
+        ended = ended_episodes(evaluation_env(watched, policy, source, seed), acting(policy, explore))
+        counted = fixed_shares(ended, base._batch_rows, episodes, cut_off(source.time_limit), recorder)
+    (infos := InfoLog()).add(episode.info for episode in counted)
+    return summary([float(episode.returns[0]) for episode in counted]) | infos.drain()
 
 
 def fixed_shares(
-    ended: Iterator[_Ended], rows: int, episodes: int, longest: int, recorder: Any = None
-) -> np.ndarray:
-    """The returns of that many episodes, of which each of the `rows` envs plays a share fixed beforehand.
+    ended: Iterator[Ended], rows: int, episodes: int, longest: int, recorder: Any = None
+) -> list[Ended]:
+    """That many episodes, of which each of the `rows` envs plays a share fixed beforehand.
 
     Taking the first ones to end would favour short episodes. A `Recorder` is told whether each one counts.
     """
-    returns: list[list[np.ndarray]] = [[] for _ in range(rows)]
+    kept: list[list[Ended]] = [[] for _ in range(rows)]
     missing, cut_short = episodes, 0
     while missing:
-        row, total, length = next(ended)
-        counts = len(returns[row]) < (episodes + row) // rows
+        row, _, length, _ = episode = next(ended)
+        counts = len(kept[row]) < (episodes + row) // rows
         if recorder is not None:
             recorder.close_episode(row, keep=counts)
         if counts:
-            returns[row].append(total)
+            kept[row].append(episode)
             missing -= 1
             cut_short += length == longest
     if cut_short:
@@ -68,7 +76,7 @@ def fixed_shares(
             "If they are meant to be longer, wrap the env in a TimeLimit.",
             stacklevel=3,
         )
-    return np.array([total for row in returns for total in row])
+    return [episode for row in kept for episode in row]
 
 
 def cut_off(time_limit: int) -> int:
@@ -97,18 +105,35 @@ def evaluation_env(base: EnvBase, policy: Policy, source: Any, seed: int) -> Env
 
 def require_same_interface(interface: Interface, source: Any) -> None:
     """Bounds of observations may differ, as they do where an env is made larger. What a value means may not."""
-    interface, theirs = _with_room_of(interface, source), source.interface
-    if _outline(interface) != _outline(theirs):
-        raise UsageError(
-            f"The agent observes {interface.observation_space}, "
-            f"but {source.name} gives {theirs.observation_space}."
-        )
-    if interface.action_space != theirs.action_space or interface.mask_key != theirs.mask_key:
+    require_same_observations(interface, source)
+    theirs = source.interface
+    fits = interface.action_space == theirs.action_space or _lies_within(interface, theirs)
+    if not fits or interface.mask_key != theirs.mask_key:
         masks = [" with a mask" * bool(side.mask_key) for side in (interface, theirs)]
         raise UsageError(
             f"The agent acts in {interface.action_space}{masks[0]}, "
             f"but {source.name} takes {theirs.action_space}{masks[1]}."
         )
+
+
+def require_same_observations(interface: Interface, source: Any) -> None:
+    if _outline(_with_room_of(interface, source)) != _outline(source.interface):
+        raise UsageError(
+            f"The agent observes {interface.observation_space}, "
+            f"but {source.name} gives {source.interface.observation_space}."
+        )
+
+
+def _lies_within(interface: Interface, theirs: Interface) -> bool:
+    """Whether actions that were read off a table are some of the env's."""
+    own: Any = interface.action_space
+    wider: Any = theirs.action_space
+    if not interface.from_data or type(own) is not type(wider) or own.shape != wider.shape:
+        return False
+    if isinstance(own, Box):
+        return wider.dtype.kind == "f" and bool(((own.low >= wider.low) & (own.high <= wider.high)).all())
+    has_room = np.less_equal(interface.actions.counts, theirs.actions.counts).all()
+    return bool(has_room and np.array_equal(own.start, wider.start) and not interface.mask_key)
 
 
 def _with_room_of(interface: Interface, source: Any) -> Interface:
@@ -132,13 +157,13 @@ def collector_of(env: EnvBase) -> FlatCollector:
     return FlatCollector(env, env._expects_autograd())
 
 
-def acting(policy: Policy) -> FlatPolicy:
-    """The deterministic policy, on arrays."""
-    keys = [*policy.interface.features.keys, "action_mask", "recurrent_state"]
+def acting(policy: Policy, explore: bool = False) -> FlatPolicy:
+    """The policy on arrays. It explores by torch's global generator."""
+    keys = [*policy.interface.features.keys, "action_mask", "recurrent_state", "noise"]
 
     @torch.no_grad()
     def act(record: Record) -> Record:
-        acted = policy.act({key: to_tensor(record[key]) for key in keys if key in record})
+        acted = policy.act({key: to_tensor(record[key]) for key in keys if key in record}, explore)
         return {key: to_array(value) for key, value in acted.items()}
 
     return act
@@ -146,15 +171,19 @@ def acting(policy: Policy) -> FlatPolicy:
 
 def ended_episodes(
     env: EnvBase, act: FlatPolicy, rewards: Callable[[Record], Any] = lambda steps: steps["next", "reward"]
-) -> Iterator[_Ended]:
+) -> Iterator[Ended]:
     """Each episode, as it ends. `rewards` picks the `[rows, time, kinds]` that its returns sum."""
     collector, lengths = collector_of(env), np.zeros(env._batch_rows, int)
     totals = np.zeros((env._batch_rows, 1))
+    env._visit("_ended_infos")  # The first call has them kept.
     while True:
         chunk = collector.collect(act, _STEPS_PER_CHUNK)
+        infos, ends = env._visit("_ended_infos"), chunk["next", "done"].sum((1, 2))
         for reward, done in zip(rewards(chunk).swapaxes(0, 1), chunk["next", "done"].T[0], strict=True):
             totals = totals + reward
             lengths += 1
             for row in done.nonzero()[0].tolist():
-                yield row, totals[row].copy(), int(lengths[row])
+                # An episode that was cut off for the env has no info. It is long, so it is the chunk's first.
+                info, ends[row] = infos[row].pop(0) if len(infos[row]) >= ends[row] else {}, ends[row] - 1
+                yield Ended(row, totals[row].copy(), int(lengths[row]), info)
                 totals[row] = lengths[row] = 0

@@ -18,10 +18,11 @@ from canter.core.masks import MASK
 from canter.core.record import Record
 from canter.envs import EnvBase
 from canter.envs.transforms.base import EpisodeTransform
-from canter.sources.base import PYTHON_CALLABLE
-from canter.sources.envs.datasets import ORIGIN_FORMAT, dataset_folder, import_minari
+from canter.sources.base import PYTHON_CALLABLE, PYTHON_OBJECT
+from canter.sources.envs.minari_data import ORIGIN_FORMAT, dataset_folder, import_minari
 from canter.sources.envs.source import EnvSource
 from canter.sources.instances import same_directory
+from canter.sources.wrappers import wrapper_name
 
 
 class Recorder(EpisodeTransform):
@@ -109,7 +110,7 @@ def recording(dataset_id: str, source: EnvSource, algorithm: str) -> Iterator[Re
                 "dataset_id": dataset_id,
                 "minari_version": minari.__version__,
                 "algorithm_name": algorithm,
-                "description": f"Deterministic episodes of a canter {algorithm} agent in {source.name}.",
+                "description": f"Episodes of a canter {algorithm} agent in {source.name}.",
                 **_origin(source, spec),
             }
         )
@@ -136,10 +137,14 @@ def _storable_spec(source: EnvSource) -> Any:
 
 def _origin(source: EnvSource, spec: Any) -> dict[str, Any]:
     """The env as a command names it, where that is no plain Gymnasium id."""
-    if source.name == PYTHON_CALLABLE or (spec and spec.id == source.preset_name):
+    wrappers = [wrapper_name(each) for each in source.wrappers]
+    if source.name == PYTHON_CALLABLE or PYTHON_OBJECT in wrappers:
+        return {}
+    if spec and spec.id == source.preset_name and not wrappers:
         return {}
     arguments = [spelled_argument(key, value) for key, value in source.env_args.items()]
-    return {"canter": {"format": ORIGIN_FORMAT, "env": source.name, "env_args": arguments}}
+    origin = {"format": ORIGIN_FORMAT, "env": source.name, "env_args": arguments}
+    return {"canter": origin | {"wrappers": wrappers} if wrappers else origin}
 
 
 def _row(record: Record, row: int) -> Record:

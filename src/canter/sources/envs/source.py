@@ -6,7 +6,7 @@ import functools
 import inspect
 import math
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -18,10 +18,10 @@ from canter.envs import EnvBase, ParallelEnv, SerialEnv, make_atari, make_dm_con
 from canter.envs.adapters.gym_env import is_atari_id, make_gymnasium
 from canter.envs.kernel.batch import KernelBatch
 from canter.envs.twins import TWINS
-from canter.sources.base import PYTHON_CALLABLE, Needs, Source, summary
+from canter.sources.base import PYTHON_CALLABLE, Needs, Source
 from canter.sources.envs import habits, ids, kernels
 from canter.sources.envs.adoption import adopt, interface_of
-from canter.sources.envs.evaluation import episode_returns
+from canter.sources.envs.evaluation import evaluation, require_same_interface
 from canter.sources.envs.masking import MaskWatcher
 from canter.sources.instances import Maker, require_room_to_evaluate, same_directory
 from canter.sources.machine import needs_of_envs
@@ -29,7 +29,9 @@ from canter.sources.reader import Reader
 from canter.sources.trial import Trial
 from canter.sources.trust import vet_gymnasium_ids
 from canter.sources.user_code import import_callable, import_module, is_import_path, users_code, wrong_family
+from canter.sources.wrappers import Wrapper
 from canter.training.experience.envs import Envs
+from canter.training.hindsight import Goals
 from canter.training.networks.layers import takes_entries
 from canter.training.spaces.description import describe
 from canter.training.spaces.interface import Interface
@@ -53,6 +55,8 @@ class EnvSource(Source):
 
     offline = False  # Whether its experience is a dataset.
     normalizes_itself = False
+    wrappers: Sequence[Wrapper] = ()
+    _judge: "EnvSource | None" = None  # The envs in which it evaluates, if those are others.
     _exact_rewards = False
     _is_familiar = False  # Then it needs no trial.
     _is_kernel, _python_wrapper = False, None
@@ -64,8 +68,10 @@ class EnvSource(Source):
         env_args: Mapping[str, Any],
         use_mask: bool,
         reader: Reader = _JOINT,
+        wrappers: Sequence[Wrapper] = (),
     ) -> None:
-        self.name, self.env_args, self._maker = name, dict(env_args), Maker(maker, env_args)
+        self.name, self.env_args, self.wrappers = name, dict(env_args), wrappers
+        self._maker = Maker(maker, env_args, wrappers)
         self._making = f"Making {name}" + " with these --env-args" * bool(env_args)
         self._sizes_itself = _takes(maker, "num_envs") and "num_envs" not in env_args
         self._one: dict[str, Any] = {"num_envs": 1} if self._sizes_itself else {}
@@ -116,11 +122,23 @@ class EnvSource(Source):
     def fitted(self, settings: Any) -> Any:
         if settings.max_entities and not self.interface.sequences:
             raise UsageError(f"--max-entities is for a Sequence space, and {self.name} observes none.")
+        if settings.frame_stack > 1 and (self.interface.atari or getattr(settings, "recurrent", False)):
+            cause = "an Atari game's frames are stacked" if self.interface.atari else "--recurrent remembers"
+            raise UsageError(f"Leave out --frame-stack, since {cause} already.")
         return settings
 
     def fit_to_network(self, network: Any) -> None:
         if takes_entries(network, self.interface):
             self.interface = replace(self.interface, by_key=True)
+            if self._judge:
+                self._judge.interface = replace(self._judge.interface, by_key=True)
+
+    def evaluate_in(self, other: "EnvSource") -> None:
+        try:
+            require_same_interface(self.interface, other)
+        except UsageError as error:
+            raise UsageError(f"The env to evaluate in must have the spaces of ENV. {error}") from None
+        self._judge = other
 
     def reading(self) -> list[str]:
         return [f"The agent {describe(self.interface)}."]
@@ -131,12 +149,12 @@ class EnvSource(Source):
         threads, memory = needs_of_envs(settings, widths, interface.has_images, self._objects(settings))
         return Needs(threads, [settings._memory_needed(interface), *memory])
 
-    def evaluate(self, policy: Any, episodes: int, seed: int) -> dict[str, Any]:
-        return summary(episode_returns(policy, self, episodes, seed))
+    def evaluate(self, policy: Any, episodes: int, seed: int, explore: bool = False) -> dict[str, Any]:
+        return evaluation(policy, self.real_env(), episodes, seed, explore)
 
     def real_env(self) -> "EnvSource":
-        """The source of the envs that `make_batch` gives."""
-        return self
+        """The source of the envs in which it evaluates."""
+        return self._judge or self
 
     def with_exact_rewards(self) -> "EnvSource":
         """The same envs, but a Gymnasium env's rewards are not rounded to float32."""
@@ -153,7 +171,19 @@ class EnvSource(Source):
         return 0 if self.offline or self._sizes_itself else settings.num_envs // self.rows_per_env
 
     def make_experience(self, settings: Any) -> Any:
-        return Envs(self.make_training_batch(settings), self.interface, settings)
+        envs = Envs(batch := self.make_training_batch(settings), self.interface, settings)
+        if not getattr(settings, "her", False):
+            return envs
+        try:
+            if settings.workers:
+                with private_streams(), users_code(self._making):
+                    envs._spare = self.make_raw()
+                    envs._spare.reset()
+            envs._goals = Goals(envs._spare or habits.parts_of(batch)[0], self.interface)
+        except BaseException:
+            envs._close()
+            raise
+        return envs
 
     def note(self, settings: Any) -> str | None:
         if self._is_kernel and (cause := self._python_wrapper or ("--workers" if settings.workers else "")):
@@ -182,7 +212,7 @@ class EnvSource(Source):
             raise UsageError(
                 f"{error} If only one env can be open in a process, use --num-envs {self.rows_per_env}."
             ) from error
-        require_room_to_evaluate(self.make_batch, batch, settings)
+        require_room_to_evaluate(self.real_env().make_batch, batch, settings)
         return batch
 
     def make_batch(self, rows: int, workers: int = 0) -> EnvBase:
@@ -249,14 +279,19 @@ class _AtariSource(EnvSource):
 
 
 def env_source(
-    env: str | Callable[..., Any], env_args: Mapping[str, Any], use_mask: bool = True, reader: Reader = _JOINT
+    env: str | Callable[..., Any],
+    env_args: Mapping[str, Any],
+    use_mask: bool = True,
+    reader: Reader = _JOINT,
+    wrappers: Sequence[Wrapper] = (),
 ) -> EnvSource:
+    options = env_args, use_mask, reader, wrappers
     if not isinstance(env, str):
         if not callable(env):
             raise UsageError(
                 f"Give an env's name or a function that makes one, such as lambda: MyEnv(), not {env!r}."
             )
-        return EnvSource(PYTHON_CALLABLE, env, env_args, use_mask, reader)
+        return EnvSource(PYTHON_CALLABLE, env, *options)
     if env == PYTHON_CALLABLE:
         raise UsageError("This run was given its env as a Python callable. Pass that again, as env=.")
     prefix, _, rest = env.partition(":")
@@ -271,7 +306,7 @@ def env_source(
             raise UsageError(
                 f"Name a dm_control env as dm_control:DOMAIN/TASK, such as dm_control:cheetah/run: got {env}."
             )
-        return EnvSource(env, functools.partial(make_dm_control, domain, task), env_args, use_mask, reader)
+        return EnvSource(env, functools.partial(make_dm_control, domain, task), *options)
     env_id = env.removeprefix("gym:")
     if prefix not in ("gym", "ale_py") and is_import_path(env) and env not in gymnasium.registry:
         try:
@@ -282,14 +317,14 @@ def env_source(
             ):  # Or an id without a version.
                 raise
         else:
-            return EnvSource(env, maker, env_args, use_mask, reader)
+            return EnvSource(env, maker, *options)
     module, colon, _ = env_id.partition(":")
     if colon and module != "ale_py" and env_id not in gymnasium.registry:
         import_module(module, env)  # Gymnasium would too, but not from the working directory.
-    if _is_preprocessed(env_id, env_args, reader):
+    if not wrappers and _is_preprocessed(env_id, env_args, reader):
         return _AtariSource(env, env_args, reader)
-    kind = _TwinSource if env in TWINS and not env_args else EnvSource
-    return kind(env, functools.partial(make_gymnasium, env_id), env_args, use_mask, reader)
+    kind = _TwinSource if env in TWINS and not (env_args or wrappers) else EnvSource
+    return kind(env, functools.partial(make_gymnasium, env_id), *options)
 
 
 def _is_preprocessed(env_id: str, env_args: Mapping[str, Any], reader: Reader) -> bool:

@@ -59,7 +59,7 @@ def without_display() -> contextlib.AbstractContextManager[None]:
     return default_variables(wanted)
 
 
-def film(policy: Policy, source: EnvSource, path: Path, seed: int) -> None:
+def film(policy: Policy, source: EnvSource, path: Path, seed: int, explore: bool = False) -> None:
     """Write the first episode of an evaluation with this seed."""
     require_same_interface(policy.interface, source)
     path = path.absolute()
@@ -71,7 +71,7 @@ def film(policy: Policy, source: EnvSource, path: Path, seed: int) -> None:
             gather_statistics(base, policy, source, seed)
             collector = collector_of(evaluation_env(base, policy, source, seed))
             fps = getattr(rendered, "metadata", {}).get("render_fps") or _DEFAULT_FPS
-            write_video(_frames(policy, collector, rendered, source.name), path, fps)
+            write_video(_frames(acting(policy, explore), collector, rendered, source.name), path, fps)
 
 
 def write_video(frames: Iterable[np.ndarray], path: Path, fps: float) -> None:
@@ -126,8 +126,8 @@ def _encode(arguments: list[str], folder: str, data: Iterable[bytes] = ()) -> No
         raise UsageError(f"ffmpeg could not write the video: {log.read_text(errors='replace').strip()}")
 
 
-def _frames(policy: Policy, collector: FlatCollector, rendered: Any, name: str) -> Iterator[np.ndarray]:
-    act, ended = acting(policy), False
+def _frames(act: Any, collector: FlatCollector, rendered: Any, name: str) -> Iterator[np.ndarray]:
+    ended = False
     collector.state = collector.env._reset_rows(np.ones(collector.env._batch_rows, bool), {})
     yield (frame := _picture(rendered, name))
     black = not frame.any()

@@ -13,13 +13,17 @@ from canter.training.experience.base import Experience
 
 
 class Episode(NamedTuple):
-    """N steps: N + 1 rows of `Features`, and N of a network's actions and of the rest."""
+    """N steps: N + 1 rows of `Features`, and N of a network's actions and of the rest.
+
+    With N rows of `following` features it has N of its own too, and may be several episodes, which its flags end.
+    """
 
     features: Record
     action: np.ndarray
     reward: np.ndarray
     terminated: np.ndarray
     truncated: np.ndarray
+    following: Record | None = None
 
 
 class Dataset(Experience):
@@ -37,7 +41,7 @@ class Dataset(Experience):
 
         super().__init__(interface, settings)
         self._length = settings.updates
-        features, actions, *columns = zip(*episodes, strict=True)
+        features, actions, *columns, followings = zip(*episodes, strict=True)
         reward, terminated, truncated = map(np.concatenate, columns)
         terminated, ends = terminated.astype(bool), np.cumsum([len(action) for action in actions])
         done = terminated | truncated.astype(bool)
@@ -47,6 +51,7 @@ class Dataset(Experience):
         digest = xxhash.xxh3_64()
         for array in (
             *(each[key] for key in features[0] for each in features),
+            *(array for each in followings if each for array in each.values()),
             *actions,
             reward,
             terminated,
@@ -55,20 +60,23 @@ class Dataset(Experience):
             digest.update(np.ascontiguousarray(array).data)
         self._fingerprint = digest.hexdigest()
 
+        if stack := interface.features.stack:
+            stacked = map(_stacked, [stack] * len(ends), features, followings, np.split(done, ends[:-1]))
+            features, followings = zip(*stacked, strict=True)
         if settings.normalize_observations and interface.features.vector_size:
             self._moments["observation"] = RunningMoments((interface.features.vector_size,))
             self._moments["observation"].update(np.concatenate([each["observation"] for each in features]))
-        scale = np.sqrt(np.square(reward).mean()) if settings.normalize_rewards else 1.0
+        self._scale = float(settings.normalize_rewards and np.sqrt(np.square(reward).mean())) or 1.0
         outcomes = {
-            "reward": (reward / (scale or 1.0)).astype(np.float32),
+            "reward": (reward / self._scale).astype(np.float32),
             "terminated": terminated,
             "done": done,
         }
         # The run saves torch's generator, so the buffer has no state of its own to save.
         self._buffer = StepBuffer(len(reward), interface, settings, generator=torch.default_generator)
-        for seen, action, end in zip(features, actions, ends, strict=True):
-            steps = {key: array[:-1] for key, array in seen.items()} | {"action": action}
-            steps |= {next_key(key): array[1:] for key, array in seen.items()}
+        for seen, following, action, end in zip(features, followings, actions, ends, strict=True):
+            steps = {key: array[: len(action)] for key, array in seen.items()} | {"action": action}
+            steps |= {next_key(key): array[-len(action) :] for key, array in (following or seen).items()}
             steps |= {next_key(key): array[end - len(action) : end, None] for key, array in outcomes.items()}
             self._buffer.keep({key: array[None] for key, array in steps.items()})
 
@@ -80,6 +88,9 @@ class Dataset(Experience):
     def _as_learned(self, raw: Record) -> Record:
         return self._normalized(raw)
 
+    def _reward_scale(self) -> float:
+        return self._scale
+
     def _state(self) -> dict[str, Any]:
         return super()._state() | {"fingerprint": self._fingerprint}
 
@@ -90,3 +101,13 @@ class Dataset(Experience):
                 "or carry the networks over to a new run with --init-from."
             )
         super()._restore(state)
+
+
+def _stacked(
+    stack: Any, seen: Record, following: Record | None, done: np.ndarray
+) -> tuple[Record, Record | None]:
+    if following is None:
+        return seen | stack.of_episodes(seen, np.arange(len(done) + 1)), None
+    rows = np.arange(len(done))
+    seen = seen | stack.of_episodes(seen, rows - np.maximum.accumulate(rows * np.roll(done, 1)))
+    return seen, following | stack.shifted(seen, following)

@@ -9,6 +9,7 @@ from canter.core.errors import UsageError
 from canter.core.record import FlatPolicy, Record
 from canter.core.seeding import derive_seed
 from canter.training.experience.base import Experience
+from canter.training.experience.infos import InfoLog
 from canter.training.networks.acting import Acting
 
 if TYPE_CHECKING:
@@ -32,12 +33,18 @@ class Stepping(Experience):
         env.set_seed(derive_seed(self._settings.seed, "env"))
         self._collector = FlatCollector(env, env._expects_autograd())
 
+    def _change_envs(self, change: Any) -> list[Any]:
+        self._changes.append(change)  # Even one that fails, since it may have done a part of its work.
+        return self._collector.env._visit("_change", change)
+
     def _state(self) -> dict[str, Any]:
         own = {"collector": self._collector.state_dict(), "sums": [part.state_dict() for part in self._sums]}
         return super()._state() | own | {"restarts": self._restarts}
 
     def _restore(self, state: dict[str, Any]) -> None:
         super()._restore(state)
+        if self._changes:
+            self._collector.env._visit("_redo", list(self._changes), "collector" in state)
         if "collector" not in state:  # The envs were in Ray actors, or in another number of ranks.
             self._collector.env.set_seed(derive_seed(self._settings.seed, f"env at {self.frames}"))
             return
@@ -58,6 +65,8 @@ class Envs(Stepping):
     """The run's `--num-envs` envs, wherever they are stepped. They count episodes and keep the normalisers."""
 
     _loop: TightLoop | None = None
+    _goals: Any = None  # With `--her`, the source sets the env's `Goals`.
+    _spare: Any = None  # The env that those ask, if the training envs are in workers.
 
     def __init__(self, env: EnvBase, interface: Any, settings: Any) -> None:
         from canter.training.spaces.prepared import Normalize, prepared
@@ -69,6 +78,7 @@ class Envs(Stepping):
             env.append_transform(normalizer := Normalize())
             self._moments["observation"] = normalizer._moments["observation"]
         self._open(env)
+        self._gather_infos()
 
     def follow(self, actor: Any, steps: int) -> None:
         """Let `actor` act in the envs, for that many `steps` of each in a batch. Call it once, in `__init__`."""
@@ -108,7 +118,7 @@ class Envs(Stepping):
     def _keep_sums(self, rows: int) -> None:
         from canter.training.experience.episodes import EpisodeLog, PeakScaler, RewardScaler
 
-        self._episodes = EpisodeLog(rows)
+        self._episodes, self._infos = EpisodeLog(rows), InfoLog()
         settings = self._settings
         self._by_peak = getattr(settings, "normalize_rewards_by", "") == "peak"
         kind: Any = PeakScaler if self._by_peak else RewardScaler
@@ -135,5 +145,33 @@ class Envs(Stepping):
             raw[_REWARD] = self._scaler.scale(raw[_REWARD])
         return self._normalized(raw)
 
+    def _reward_scale(self) -> float:
+        return self._scaler.divisor if self._scaler else 1.0
+
+    def _change_envs(self, change: Any) -> list[Any]:
+        if self._spare is not None:
+            change(self._spare)
+        return super()._change_envs(change)
+
+    def _close(self) -> None:
+        if self._spare is not None and not self._closed:
+            self._spare.close()
+        super()._close()
+
+    def _gather_infos(self) -> None:
+        self._infos.add(info for row in self._collector.env._visit("_ended_infos") for info in row)
+
     def _drain_figures(self) -> dict[str, float]:
-        return self._episodes.drain()
+        self._gather_infos()
+        return self._episodes.drain() | self._infos.drain()
+
+    def _state(self) -> dict[str, Any]:
+        self._gather_infos()
+        return super()._state() | {"infos": self._infos.state_dict()}
+
+    def _restore(self, state: dict[str, Any]) -> None:
+        super()._restore(state)
+        if "infos" in state:
+            self._infos.absorb(state["infos"])
+        for change in self._changes if self._spare is not None else ():
+            change(self._spare)

@@ -53,11 +53,15 @@ class RewardScaler:
         if counted is None or len(sums := sums[counted.ravel()]):
             self.moments.update(sums)
 
-    def scale(self, reward: np.ndarray) -> np.ndarray:
+    @property
+    def divisor(self) -> float:
         deviation = float(self.moments.deviation(0.0))
         if deviation < _LEAST_DEVIATION:  # No reward so far has differed from the others.
-            deviation = abs(float(self.moments.mean)) or 1.0
-        return (reward / deviation).clip(-_REWARD_CLIP, _REWARD_CLIP)
+            return abs(float(self.moments.mean)) or 1.0
+        return deviation
+
+    def scale(self, reward: np.ndarray) -> np.ndarray:
+        return (reward / self.divisor).clip(-_REWARD_CLIP, _REWARD_CLIP)
 
     def state_dict(self) -> dict[str, Any]:
         return {"running": self.running.copy(), "moments": self.moments.state_dict()}
@@ -81,8 +85,19 @@ class PeakScaler:
         """Take in `[rows, time, 1]` arrays."""
         self.moments.size = _peak(reward, done, terminated, self._gamma, self.running, self.moments.size)
 
+    def allow_for(self, reward: np.ndarray, terminated: np.ndarray) -> None:
+        """Steps that no env has taken, each of which may recur for ever unless it terminates."""
+        horizon = 1 / (1 - self._gamma) if self._gamma < 1 else 1.0
+        self.moments.size = max(
+            self.moments.size, float((abs(reward) * np.where(terminated, 1, horizon)).max())
+        )
+
+    @property
+    def divisor(self) -> float:
+        return self.moments.size or 1.0
+
     def scale(self, reward: np.ndarray) -> np.ndarray:
-        return reward / (self.moments.size or 1.0)
+        return reward / self.divisor
 
     def state_dict(self) -> dict[str, Any]:
         return {"running": self.running.copy()}

@@ -18,7 +18,8 @@ from canter.training.spaces.prepared import Prepare
 
 def simulator(prepare: Prepare, action: np.ndarray, seen: Record) -> "InPython | Compiled":
     """Its `step` takes the `action`, its `restart` resets the rows that have `ended`, and both fill `seen`."""
-    return (Compiled if isinstance(prepare.parent, KernelBatch) else InPython)(prepare, action, seen)
+    is_compiled = isinstance(prepare.parent, KernelBatch) and not prepare._features.stack
+    return (Compiled if is_compiled else InPython)(prepare, action, seen)
 
 
 class InPython:
@@ -34,7 +35,7 @@ class InPython:
         self.restart = [
             self._python(lambda: fill(seen, prepare._reset_rows(self._env, self.ended[:, 0].copy(), {})))
         ]
-        key = prepare._features._only_key
+        key = None if prepare._features.stack else prepare._features._only_key
         is_plain = key and prepare._inner_step[key].dtype == np.float32 and not self._env._array_device
         if (
             is_plain

@@ -1,6 +1,7 @@
 """Envs that are spread over processes: the ranks of `torchrun`, or Ray actors."""
 
 import copy
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -15,6 +16,7 @@ from canter.core.ranks import Ranks
 from canter.core.record import FlatPolicy, Record, flatten
 from canter.core.seeding import derive_seed
 from canter.envs import EnvBase
+from canter.envs.adapters.changes import Refusal
 from canter.training.experience.base import Experience
 from canter.training.experience.envs import Envs
 from canter.training.networks.policy import Policy
@@ -41,7 +43,11 @@ class RankEnvs(Envs):
     def _drain_figures(self) -> dict[str, float]:
         for figures in self._ranks.gather(self._episodes.drain()):
             self._episodes.absorb(figures)
-        return self._episodes.drain()
+        self._gather_infos()
+        for rank, infos in enumerate(self._ranks.gather(self._infos.state_dict())):
+            if rank != self._ranks.rank:
+                self._infos.absorb(infos)
+        return super()._drain_figures()
 
 
 class RayEnvs(Envs):
@@ -68,7 +74,12 @@ class RayEnvs(Envs):
         self._ray = RayCollector(
             [self._make_env] * settings.workers, policy, frames_per_batch=frames, address=settings.ray
         )
+        self._changes = self._ray._changes
         self._seed_actors()
+
+    def _change_envs(self, change: Any) -> list[Any]:
+        self._changes.append(change)  # Each actor makes it before its next rollout.
+        return []
 
     def _roll_out(self, options: dict[str, Any], policy: FlatPolicy | None = None) -> Record:
         if options:
@@ -90,6 +101,13 @@ class RayEnvs(Envs):
             for sums, value in zip(self._sums, self._open_sums.pop(episode, [0, 0]), strict=False):
                 sums.running[row] = value
         self._counted(part)
+        for info in self._ray._infos:
+            if isinstance(info, Refusal):
+                warnings.warn(
+                    f"A Ray actor could not do what the callback asked. {info.message}", stacklevel=2
+                )
+            else:
+                self._infos.add([info])
         for row in np.flatnonzero(~ended).tolist():
             self._open_sums[ids[row, -1]] = [sums.running[row].copy() for sums in self._sums]
         self._lags.append(self._ray._pool.version - int(part[POLICY_VERSION][0, 0]))
@@ -104,7 +122,7 @@ class RayEnvs(Envs):
     def _drain_figures(self) -> dict[str, float]:
         lags, self._lags = self._lags, []
         own = {"policy_lag": sum(lags) / max(len(lags), 1), "actors_replaced": self._ray._pool.replaced}
-        return self._episodes.drain() | own
+        return self._episodes.drain() | self._infos.drain() | own
 
     def _state(self) -> dict[str, Any]:
         return Experience._state(self)

@@ -170,6 +170,9 @@ class QValueHead(Head):
     def _mode(self, output: Tensor, mask: Tensor | None) -> Tensor:
         return _best_legal(output[..., : self._actions], mask)
 
+    def _values(self, output: Tensor) -> Tensor:
+        return dueling_values(output) if self._dueling else output
+
     def _noise(self) -> dict[str, int]:
         return {"random": 1 + self._actions}
 

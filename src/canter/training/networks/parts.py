@@ -127,6 +127,8 @@ class PartsHead(GaussianHead):
             return_log_prob=True,
         )
 
-    def _parts(self, output: Tensor, mask: Tensor | None) -> Parts:
+    def _parts(self, output: Tensor, mask: Tensor | None, deviation: float | None = None) -> Parts:
         scale = vars(self)["_log_std"].exp().expand(*output.shape[:-1], -1) if self._numbers else None
+        if scale is not None and deviation:
+            scale = torch.full_like(scale, deviation)
         return Parts(output, scale, mask, counts=self._counts)

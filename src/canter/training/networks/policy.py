@@ -33,6 +33,7 @@ class Policy(nn.Module):
     mean: Tensor
     deviation: Tensor
     _dtype = torch.float32  # Of the weights.
+    _critics: Any = None  # The `CriticWeights` that go with it. They are no part of its `state_dict`.
 
     def __init__(self, interface: Interface, actor: Actor, normalizes: bool) -> None:
         super().__init__()
@@ -48,7 +49,10 @@ class Policy(nn.Module):
         if interface.mask_beside:
             self.input_keys.append(interface.mask_beside)
         self.output_keys = list(interface.action_codec.keys)
-        if actor.memory:
+        # How many numbers it carries from step to step: a memory's state, or the earlier frames of a stack.
+        stack = interface.features.stack
+        self._state_size = stack.state_size if stack else actor.width * bool(actor.memory)
+        if self._state_size:
             self.input_keys.append("recurrent_state")
             self.output_keys.append(("next", "recurrent_state"))
 
@@ -61,13 +65,26 @@ class Policy(nn.Module):
             policy.deviation.copy_(torch.from_numpy(moments.deviation(OBSERVATION_EPS)))
         return policy
 
-    def act(self, features: Record, explore: bool = False) -> Record:
-        """The actor's own action, for tensors of `Features` that are not yet normalised."""
+    def _stacked(self, features: Record) -> tuple[Record, Record]:
+        """For callers that have single frames: the features with their stacks, and what to carry on."""
+        if not (stack := self.interface.features.stack):
+            return features, {}
+        stacks, state = stack.carried(features["recurrent_state"], features)
+        return features | stacks, {("next", "recurrent_state"): state}
+
+    def _encoded(self, features: Record) -> tuple[Tensor, Record]:
+        """What the head reads, and what a memory carries on."""
+        return self.actor._encode(self._inputs(features))
+
+    def _inputs(self, features: Record) -> Record:
         if self.normalizes:
             standard = _standardized(features["observation"], self.mean, self.deviation)
             features = features | {"observation": standard.float()}
-        cast = {key: x.to(self._dtype) if x.is_floating_point() else x for key, x in features.items()}
-        encoded, carried = self.actor._encode(cast)
+        return {key: x.to(self._dtype) if x.is_floating_point() else x for key, x in features.items()}
+
+    def act(self, features: Record, explore: bool = False) -> Record:
+        """The actor's own action, for tensors of `Features` that are not yet normalised."""
+        encoded, carried = self._encoded(features)
         head, output = self.actor.head, self.actor.head(encoded).float()
         carried = {key: state.float() for key, state in carried.items()}
         if not explore:
@@ -96,9 +113,10 @@ class Policy(nn.Module):
     def decide(self, step: Record, explore: bool = False) -> Record:
         """The entries of `output_keys` for those of `input_keys`, with choices counted from 0."""
         features = self.interface.features(step)
-        if self.actor.memory:
+        if self._state_size:
             features["recurrent_state"] = step["recurrent_state"]
-        acted = self.act(features, explore)
+        features, carried = self._stacked(features)
+        acted = self.act(features, explore) | carried
         return acted | self.interface.actions(acted["action"])
 
     def forward(self, *inputs: Tensor) -> Any:

@@ -25,7 +25,7 @@ class RunSettings:
     )
     env_args: dict[str, Any] = setting({}, "KEY=VALUE arguments of the env's constructor")
     preset: bool = setting(True, "start from the settings tuned for this env, if there are any")
-    init_from: str | None = setting(None, "a run whose networks and normalisers to start from")
+    init_from: str | None = setting(None, "a run of any algorithm whose policy to start from")
 
     lr: float = setting(3e-4, "Adam's learning rate", above=0)
     lr_schedule: Literal["constant", "linear"] = setting("constant", "linear falls to 0 over the run")
@@ -52,6 +52,9 @@ class RunSettings:
     eval_episodes: int = setting(20, "episodes in each evaluation, and in the final one", at_least=1)
     stop_at: float | None = setting(None, "stop once an evaluation reaches this return")
     tensorboard: bool = setting(False, "also write the metrics for TensorBoard")
+    track: tuple[Literal["wandb", "mlflow"], ...] = setting(
+        (), "also send settings and metrics to wandb or mlflow"
+    )
 
     def reconciled(self, given: Mapping[str, Any]) -> Self:
         """These settings, changed so that none contradicts another. Raise for those that the user has `given`."""
@@ -62,6 +65,10 @@ class RunSettings:
         for name in names:
             if getattr(self, name) != getattr(type(self), name):
                 raise UsageError(message.format(flag(name)))
+
+    def _implied(self) -> dict[str, Any]:
+        """The defaults that some of these settings call for in others. They beat a preset."""
+        return {}
 
     def _with_one_length(self, given: Mapping[str, Any]) -> Self:
         """One that the user has `given` beats that of a preset or a default."""
@@ -88,6 +95,17 @@ class EnvSettings(RunSettings):
     num_envs: int = setting(1, "envs that step side by side", at_least=1, at_most=2**20)
     workers: int = setting(
         0, "processes that step the envs; 0 steps them in this one", at_least=0, at_most=1024
+    )
+    wrappers: tuple[str, ...] = setting(
+        (), "Gymnasium wrappers, innermost first, each as module:Class or module:Class(key=value)"
+    )
+    frame_stack: int = setting(1, "how many of the last observations the agent sees", at_least=1, at_most=256)
+    eval_env: str | None = setting(None, "another env in which to evaluate, and to judge the best policy")
+    eval_env_args: dict[str, Any] = setting({}, "KEY=VALUE arguments of the env in which to evaluate")
+    handover_frames: int = setting(
+        50_000,
+        "with --init-from, how long the actor is held near a policy that brings no critics",
+        at_least=0,
     )
     hidden: tuple[int, ...] = setting((64, 64), "widths of the hidden layers", at_least=1)
     activation: Literal["tanh", "relu"] = setting("tanh", "activation of the hidden layers")

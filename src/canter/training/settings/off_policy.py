@@ -4,7 +4,7 @@ import math
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 from canter.core.errors import UsageError
 from canter.core.memory import memory_limit
@@ -42,6 +42,7 @@ class OffPolicySettings(_ReplaySettings):
     """For an algorithm that learns from a `Replay`."""
 
     frames: int | None = 100_000
+    handover_frames: int = 15_000
     normalize_rewards_by: Literal["deviation", "peak"] = setting(
         "deviation", "divide rewards by the deviation, or by the peak, of the discounted return so far"
     )
@@ -58,6 +59,7 @@ class OffPolicySettings(_ReplaySettings):
         None, "steps of each env between updates; by default the fewest that earn one", at_least=1
     )
     buffer_size: int = setting(1_000_000, "most steps to keep; a shorter run claims less memory", at_least=1)
+    her: bool = setting(False, "in a goal env, also replay steps as if what they led to had been the goal")
     prioritized: bool = setting(False, "replay steps by the size of their last error")
     priority_alpha: float = setting(
         0.6, "with --prioritized, the exponent of the errors", at_least=0, at_most=1
@@ -86,6 +88,10 @@ class OffPolicySettings(_ReplaySettings):
                 f"--batch-size {self.batch_size} is more than the {self.buffer_size} steps that the "
                 "buffer holds. Lower it, or raise --buffer-size."
             )
+        if self.her and (self.n_step > 1 or self.frame_stack > 1):
+            raise UsageError(
+                "--her relabels single steps, so it goes with neither --n-step nor --frame-stack."
+            )
         if not self.normalize_rewards:
             self.refuse_changed(["normalize_rewards_by"], "{} needs --normalize-rewards.")
         if self.frames and self.warmup_frames >= self.frames:
@@ -95,6 +101,12 @@ class OffPolicySettings(_ReplaySettings):
                 "--warmup-frames is no less than --frames, so this run will learn nothing.", stacklevel=5
             )
         return self
+
+    def _implied(self) -> dict[str, Any]:
+        if not self.her:
+            return {}
+        # The deviation of rewards that the env has hardly ever paid is no scale for those of hindsight.
+        return {"n_step": 1} | ({} if self.normalize_rewards_by == "peak" else {"normalize_rewards": False})
 
     def _steps_per_batch(self) -> int:
         earning = math.ceil(1 / (self.updates_per_frame * self.num_envs) - ROUNDING)
@@ -115,14 +127,23 @@ class OffPolicySettings(_ReplaySettings):
 
 @dataclass(frozen=True, kw_only=True)
 class OfflineSettings(_ReplaySettings):
-    """For an algorithm that learns from a `Dataset`."""
+    """For an algorithm that learns from a `Dataset`.
+
+    Attributes:
+        learns_values: false in a subclass whose algorithm needs neither rewards nor next observations.
+    """
 
     _LENGTHS = "updates", "frames", "minutes"
+    learns_values: ClassVar[bool] = True
 
     updates: int | None = setting(
         100_000, "updates to train for; the --*-every settings count them too", at_least=1
     )
     frames: int | None = setting(None, "offline, another name for --updates", at_least=1)
+    columns: dict[str, Any] = setting(
+        {}, "ROLE=NAME,NAME for a table whose columns have other than the usual names"
+    )
+    handover_frames: int = 2000
     hidden: tuple[int, ...] = (256, 256)
     lr: float = 3e-4
     batch_size: int = setting(256, "steps of the dataset in one update", at_least=1)

@@ -138,14 +138,26 @@ class Actions:
         return (options | (counted @ siblings == 0))[:, used].all(-1)
 
     def inverse(self, record: Record) -> np.ndarray:
-        """The network's action that gives the env's actions in `record`, which are not taken in parts."""
-        keys = self._choice_columns if self.discrete else self._number_columns
-        parts = [record[key].reshape(len(record[key]), -1) for key in keys]
-        if self.discrete:
+        """The network's action that gives the env's actions in `record`."""
+        flat, parts = {key: record[key].reshape(len(record[key]), -1) for key in self._specs}, []
+        if self.counts:
             strides, _, first = self._digits
-            return ((np.concatenate([part.astype(np.int64) for part in parts], 1) - first) * strides).sum(1)
-        radius, centre, _, _ = self._stretch
-        return ((np.concatenate(parts, 1) - centre) / np.where(radius > 0, radius, 1)).astype(np.float32)
+            parts.append(
+                np.concatenate([flat[key].astype(np.int64) for key in self._choice_columns], 1) - first
+            )
+            if not self.in_parts:
+                return (parts[0] * strides).sum(1)
+        if self.numbers:
+            radius, centre, _, _ = self._stretch
+            numbers = np.concatenate([flat[key] for key in self._number_columns], 1)
+            parts.append((numbers - centre) / np.where(radius > 0, radius, 1))
+        return np.concatenate(parts, 1).astype(np.float32)
+
+    def options(self, legal: np.ndarray) -> np.ndarray:
+        """The reverse of `legal`."""
+        if self.in_parts or len(self.counts) == 1:
+            return legal
+        return legal @ np.eye(sum(self.counts), dtype=bool)[self._options_used].any(1)
 
 
 def _columns(leaves: dict[Key, Any]) -> dict[Key, slice]:

@@ -9,7 +9,8 @@ _MOST_NAMES = 6
 
 
 def describe(interface: Any) -> str:
-    return f"observes {'; '.join(_observed(interface))}; acts by {_acted(interface)}"
+    stacked = f", over the last {interface.frame_stack} steps" * (interface.frame_stack > 1)
+    return f"observes {'; '.join(_observed(interface))}{stacked}; acts by {_acted(interface)}"
 
 
 def _observed(interface: Any) -> list[str]:

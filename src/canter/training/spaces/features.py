@@ -11,6 +11,7 @@ from canter.core.errors import UsageError
 from canter.core.record import Array, Key, Record, key_parts
 from canter.core.specs import Binary, Categorical, MultiCategorical, TensorSpec
 from canter.training.spaces.images import Image
+from canter.training.spaces.stacking import FrameStack
 
 OBSERVATION_EPS, OBSERVATION_CLIP = 1e-8, 10.0  # Of the vector's standardisation.
 _MOST_ONE_HOTS = 2**22
@@ -28,6 +29,7 @@ class Features:
         mask_keys: where a step holds its flags of legal options, which `legal` turns into the `action_mask`.
         sequences: the key under which each padded Sequence lies.
         largest: the largest magnitude that the env's first steps showed under each key, if it matters.
+        frame_stack: a call gives one frame, and `stack` joins this many. The shapes and sizes are those of a stack.
     """
 
     def __init__(
@@ -40,6 +42,7 @@ class Features:
         sequences: Sequence[tuple[str, ...]] = (),
         largest: Mapping[Key, float] | None = None,
         by_key: bool = False,
+        frame_stack: int = 1,
     ) -> None:
         specs = {key: spec for key, spec in specs.items() if by_key or key not in mask_keys}
         if not any(spec.shape.numel() for spec in specs.values()):
@@ -65,11 +68,18 @@ class Features:
 
         example = self({key: spec.zero(1) for key, spec in specs.items()})
         example.pop("action_mask", None)
+        if frame_stack > 1 and (self.sequences or by_key):
+            raise UsageError(
+                "--frame-stack takes neither a Sequence space nor a network that reads entries by key. "
+                "Use --recurrent, or the wrapper gymnasium.wrappers:FrameStackObservation."
+            )
+        example = {key: arrays.concatenate([value] * frame_stack, 1) for key, value in example.items()}
         self.keys = [str(key) for key in example]
         self.shapes = {str(key): tuple(value.shape[1:]) for key, value in example.items()}
         self.dtypes = {str(key): value.dtype for key, value in example.items()}
         self.nbytes = sum(value.nbytes for value in example.values())  # Of one observation.
         self.vector_size = self.shapes.get("observation", (0,))[0]
+        self.stack = FrameStack(self.shapes, frame_stack) if frame_stack > 1 else None
         self.image_scales = {
             f"image_{index}": 1 / image.divisor for index, image in enumerate(self.images.values())
         }

@@ -21,6 +21,7 @@ from canter.training.spaces.sequences import PRESENT, Padding, sequences_in
 # Of the rules by which spaces are read. Weights mean something only under the rules that they were trained by.
 VERSION = 2
 _SPACES = ("observation_space", "action_space")
+_LATER_FIELDS = {"frame_stack": 1, "from_data": False}  # Stored only where they differ from these.
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,8 @@ class Interface:
     largest: tuple[
         tuple[Key, float], ...
     ] = ()  # The magnitudes that the first steps showed, which set scales.
+    frame_stack: int = 1
+    from_data: bool = False  # No env gave the spaces, so the action's bounds are only those that were seen.
 
     @cached_property
     def padding(self) -> Padding:
@@ -61,6 +64,7 @@ class Interface:
             sequences=self.sequences,
             largest=dict(self.largest),
             by_key=self.by_key,
+            frame_stack=self.frame_stack,
         )
 
     @cached_property
@@ -119,6 +123,7 @@ class Interface:
 
     def to_json(self) -> dict[str, Any]:
         values = {field.name: getattr(self, field.name) for field in fields(self)}
+        values = {name: each for name, each in values.items() if _LATER_FIELDS.get(name, ...) != each}
         return values | {name: _describe(values[name]) for name in _SPACES}
 
     @classmethod

@@ -31,6 +31,7 @@ class Prepare(EpisodeTransform):
         # Plain containers, since setting an attribute of a module is slow.
         self._frames = [0]
         self._inner_step: Record = {}  # What the env gave last, which its own transforms may need back.
+        self._stacks: Record = {}
 
     def _fit_to(self, env: EnvBase) -> None:
         rows, features, actions = env.batch_size, self._features, self._actions
@@ -62,7 +63,11 @@ class Prepare(EpisodeTransform):
                 step.update(env._reset_rows(mask, {}))
         except EnvOutputError as error:
             raise self._with_frame(error) from error
-        return self._prepared(step, env)
+        record = self._prepared(step, env)
+        if stack := self._features.stack:
+            for key, fresh in stack.started(record).items():
+                self._stacks[key] = arrays.where_rows(mask, fresh, self._stacks.get(key, fresh))
+        return record | self._stacks
 
     def _step_rows(self, env: EnvBase, record: Record) -> Record:
         step = self._inner_step
@@ -80,6 +85,9 @@ class Prepare(EpisodeTransform):
         except EnvOutputError as error:
             raise self._with_frame(error) from error
         outcome = self._prepared(step, env)
+        if stack := self._features.stack:
+            self._stacks.update(stack.shifted(self._stacks, outcome))
+            outcome |= self._stacks
         reward = outcome["reward"] = self._finite("reward", arrays.to_host(step.pop("reward")))
         self._frames[0] += len(reward)
         return outcome
@@ -132,10 +140,11 @@ class Prepare(EpisodeTransform):
         )
 
     def get_extra_state(self) -> dict[str, Any]:
-        return {"frames": self._frames[0], "step": snapshot.freeze_record(self._inner_step)}
+        records = {"step": self._inner_step, "stacks": self._stacks}
+        return {"frames": self._frames[0]} | {name: snapshot.freeze_record(r) for name, r in records.items()}
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
-        self._frames[0] = state["frames"]
+        self._frames[0], self._stacks = state["frames"], snapshot.thaw_record(state.get("stacks", []))
         self._inner_step = snapshot.thaw_record(
             state["step"], self.parent._array_device if self.parent else None
         )

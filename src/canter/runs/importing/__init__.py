@@ -1,0 +1,1 @@
+"""`canter import`: a Stable-Baselines3 model becomes a run."""

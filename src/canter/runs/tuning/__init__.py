@@ -1,0 +1,1 @@
+"""`canter tune`: searches for an algorithm's settings with Optuna."""
