@@ -54,7 +54,7 @@ def without_display() -> contextlib.AbstractContextManager[None]:
     return default_variables(wanted)
 
 
-def film(policy: Policy, source: EnvSource, path: Path, seed: int) -> None:
+def film(policy: Policy, source: EnvSource, path: Path, seed: int, explore: bool = False) -> None:
     """Write the first episode of an evaluation with this seed."""
     require_same_interface(policy.interface, source)
     path = path.absolute()
@@ -66,11 +66,11 @@ def film(policy: Policy, source: EnvSource, path: Path, seed: int) -> None:
             gather_statistics(base, policy, source, seed)
             collector = collector_of(evaluation_env(base, policy, source, seed))
             fps = getattr(rendered, "metadata", {}).get("render_fps") or _DEFAULT_FPS
-            write_video(_frames(policy, collector, rendered, source.name), path, fps)
+            write_video(_frames(acting(policy, explore), collector, rendered, source.name), path, fps)
 
 
-def _frames(policy: Policy, collector: FlatCollector, rendered: Any, name: str) -> Iterator[np.ndarray]:
-    act, ended = acting(policy), False
+def _frames(act: Any, collector: FlatCollector, rendered: Any, name: str) -> Iterator[np.ndarray]:
+    ended = False
     collector.state = collector.env._reset_rows(np.ones(collector.env._batch_rows, bool), {})
     yield (frame := _picture(rendered, name))
     black = not frame.any()
