@@ -1,6 +1,7 @@
 """Buffers and collectors behave as TorchRL's."""
 
 import copy
+import functools
 import time
 
 import pytest
@@ -152,10 +153,19 @@ def test_split_trajectories(rl):
     return split(steps.clone()), split(steps.clone().set(("collector", "traj_ids"), ids))
 
 
-@pytest.mark.slow
-def test_an_async_collector_fills_a_buffer_in_the_background():
+@pytest.mark.parametrize(
+    "kind",
+    [
+        collectors.Collector,
+        pytest.param(collectors.AsyncCollector, marks=pytest.mark.slow),
+        pytest.param(
+            functools.partial(collectors.Collector, num_collectors=1, sync=True), marks=pytest.mark.slow
+        ),
+    ],
+)
+def test_a_collector_fills_a_buffer_in_the_background(kind):
     buffer = data.ReplayBuffer(storage=data.LazyTensorStorage(100), shared=True)
-    collector = collectors.AsyncCollector(lambda: walker(ours), frames_per_batch=4, replay_buffer=buffer)
+    collector = kind(lambda: walker(ours), frames_per_batch=4, replay_buffer=buffer)
     collector.start()
     deadline = time.monotonic() + 60
     while buffer.write_count < 12 and time.monotonic() < deadline:

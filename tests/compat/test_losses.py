@@ -101,8 +101,8 @@ def test_ppo_plain_and_with_an_annealed_clip(rl):
 def test_ppo_with_a_composite_action_under_one_key(rl):
     batch = batch_for("ClipPPOLoss", (9,)).exclude("action", "action_log_prob")
     heads = [
-        TensorDictModule(network(OBSERVATIONS, 3), ["observation"], [("params", name, "logits")])
-        for name in "ab"
+        TensorDictModule(net, ["observation"], [("params", name, "logits")])
+        for name, net in (("a", network(OBSERVATIONS, 3)), ("b", rl.modules.MLP(OBSERVATIONS, (2, 3))))
     ]
     actor = rl.modules.ProbabilisticActor(
         rl.modules.SafeSequential(*heads),

@@ -67,6 +67,7 @@ class Rollouts:
         self._resets_each_time = reset_at_each_iter
         self._idle_outputs: Record | None = None
         self._captured: Any = None
+        self._may_capture = True
 
     def collect(
         self,
@@ -82,6 +83,10 @@ class Rollouts:
             # Made anew for each batch, so that no drawn action is left outside the saved state.
             policy = self._warm_up_policy() if at_random else self._flat_policy()
             return self.flat.collect(policy, steps, allocate, callback)
+
+    def share_with_other_threads(self) -> None:
+        """Stop swapping torch's generators, and capturing, which takes back draws: other threads draw too."""
+        self._streams, self._may_capture = _Streams(set(), is_private=False), False
 
     def set_seed(self, seed: int, static_seed: bool = False) -> int:
         self._streams.seed(derive_seed(seed, "policy"))
@@ -108,7 +113,7 @@ class Rollouts:
         device = self._policy_device
         if isinstance(self.policy, torch.nn.Module):
             device = device or next((tensor.device for tensor in self.policy.parameters()), None)
-            if device == _CPU and self.env._array_device is None:
+            if self._may_capture and device == _CPU and self.env._array_device is None:
                 if self._captured is None or self._captured.policy is not self.policy:
                     # Workers that act at random start sooner without it.
                     from canter.collectors.captured import CapturedPolicy
@@ -140,12 +145,12 @@ class Rollouts:
 class _Streams:
     """States of torch's generators, which replace the user's while they are in use."""
 
-    def __init__(self, gpus: set[torch.device]) -> None:
+    def __init__(self, gpus: set[torch.device], is_private: bool = True) -> None:
         indices = {torch.cuda.current_device() if gpu.index is None else gpu.index for gpu in gpus}
         if indices:
             torch.cuda.init()
         self._generators = [
-            torch.default_generator,
+            *[torch.default_generator] * is_private,
             *(torch.cuda.default_generators[i] for i in sorted(indices)),
         ]
         self.states: list[torch.Tensor] = []

@@ -39,7 +39,11 @@ class OffPolicyLoss(LossModule):
         **TRANSITION_KEYS,
     }
     default_value_estimator = ValueEstimators.TD0
-    _value_estimators = (ValueEstimators.TD0, ValueEstimators.TD1, ValueEstimators.TDLambda)
+    _value_estimators: ClassVar[tuple[ValueEstimators, ...]] = (
+        ValueEstimators.TD0,
+        ValueEstimators.TD1,
+        ValueEstimators.TDLambda,
+    )
 
     @checks_arguments
     def __init__(

@@ -12,7 +12,7 @@ from canter.core.errors import UsageError
 from canter.objectives.on_policy import EntropyRegularizedLoss, Evaluation
 from canter.objectives.shapes import per_row
 from canter.objectives.stages import flattened
-from canter.objectives.statistics import log_prob, standardized, total
+from canter.objectives.statistics import composite_parts, log_prob, standardized, total
 from canter.objectives.step import read
 
 DEVIATION_FLOOR = 1e-6
@@ -60,14 +60,13 @@ class PPOLoss(EntropyRegularizedLoss):
 
     def _log_ratio(self, batch: TensorDictBase, seen: Evaluation) -> Tensor:
         keys = self.tensor_keys.sample_log_prob
-        if hasattr(seen.policy, "dists") and not isinstance(keys, list) and keys not in batch:
-            keys = list(flattened(self.actor_network)[-1].log_prob_keys)
-        entries = [read(batch, key) for key in (keys if isinstance(keys, list) else [keys])]
-        stored = [
-            part
-            for each in entries
-            for part in ([each] if isinstance(each, Tensor) else each.values(True, True))
-        ]
+        is_composite = hasattr(seen.policy, "dists")
+        if not isinstance(keys, list):
+            is_by_part = is_composite and keys not in batch
+            keys = list(flattened(self.actor_network)[-1].log_prob_keys) if is_by_part else [keys]
+        stored = [read(batch, key) for key in keys]
+        if is_composite:
+            stored = composite_parts(batch.select(*keys), seen.rows.shape)
         old_log_prob = total(stored, seen.rows.shape, "The stored log-probability").detach()
         return (seen.log_prob - old_log_prob).clamp(max=_MAX_LOG_RATIO)
 

@@ -35,7 +35,7 @@ def distance(name: str, error: Tensor) -> Tensor:
 def log_prob(distribution: Distribution, action: Any, rows: Sequence[int]) -> Tensor:
     """log π(action), one for each row; for an action of several entries, the sum over those."""
     result = distribution.log_prob(action)
-    parts = list(result.values(True, True)) if isinstance(result, TensorDictBase) else [result]
+    parts = composite_parts(result, rows) if isinstance(result, TensorDictBase) else [result]
     return total(parts, rows, "The actor's log-probability", _SUM_THE_ACTION)
 
 
@@ -46,8 +46,14 @@ def entropy(distribution: Distribution, rows: Sequence[int], samples: int) -> Te
     except NotImplementedError:
         draw = distribution.rsample if distribution.has_rsample else distribution.sample
         return -log_prob(distribution, draw((samples,)), (samples, *rows)).mean(0)
-    parts = list(result.values(True, True)) if isinstance(result, TensorDictBase) else [result]
+    parts = composite_parts(result, rows) if isinstance(result, TensorDictBase) else [result]
     return total(parts, rows, "The actor's entropy", _SUM_THE_ACTION)
+
+
+def composite_parts(entries: TensorDictBase, rows: Sequence[int]) -> list[Tensor]:
+    """The entries of a composite action, each summed over the dimensions that it has beyond `rows`."""
+    dims = len(rows)
+    return [part.flatten(dims).sum(-1) if part.ndim > dims else part for part in entries.values(True, True)]
 
 
 def total(parts: list[Tensor], rows: Sequence[int], name: str, remedy: str = "") -> Tensor:

@@ -19,8 +19,8 @@ class TQCLoss(ContinuousSoftLoss):
     """Truncated quantile critics (Kuznetsov et al., 2020): `SACLoss` with critics that give quantiles of the return.
 
     The quantiles of all target critics at (s', a') are pooled, and the highest are dropped. "loss_qvalue" sums each
-    critic's mean quantile Huber loss against r + γ (z − α log π(a'|s')) for the remaining z. The actor follows the mean of all
-    quantiles. Each call draws a, and then a'.
+    critic's mean quantile Huber loss against r + γ (z − α log π(a'|s')) for the remaining z. The actor follows
+    the mean of all quantiles. Each call draws a, and then a'.
 
     Args:
         actor_network: a `ProbabilisticActor` whose distribution has `rsample`.

@@ -28,7 +28,7 @@ SUBMODULES: dict[str, str] = {
     "": " ".join(HOMES),
     "collectors": "collectors utils",
     "data": "datasets postprocs replay_buffers tensor_specs utils",
-    "data.datasets": "d4rl",
+    "data.datasets": "d4rl minari_data",
     "data.postprocs": "postprocs",
     "data.replay_buffers": "replay_buffers samplers storages writers",
     "envs": "batched_envs common env_creator libs transforms utils",
@@ -68,7 +68,5 @@ INSTEAD: dict[str, str] = {
     "Evaluator": "env.rollout",
     "MLFlowLogger": "canter train --track mlflow",
     "PixelRenderTransform": "GymEnv(from_pixels=True)",
-    "MinariExperienceReplay": "canter train iql minari:DATASET",
-    "minari_data": "canter train iql minari:DATASET",
     "llm": "canter train grpo",
 }

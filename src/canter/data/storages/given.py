@@ -27,7 +27,7 @@ class TensorStorage(LazyTensorStorage):
         if max_size not in (None, batch.size):
             raise UsageError(f"max_size is {max_size}, but the data has {batch.size} rows. Leave it out.")
         found = torch.device(next(iter(batch.record.values())).device)
-        if device not in (None, "auto") and torch.device(device).type != found.type:  # type: ignore[arg-type]
+        if device not in (None, "auto") and torch.device(device).type != found.type:
             raise UsageError(f"The data lies on {found}. Move it to {device} first, or leave out device.")
         super().__init__(batch.size, device=found)
         self._arrays, self._structure, self._written = batch.record, batch.structure, batch.size

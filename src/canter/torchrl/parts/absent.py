@@ -9,6 +9,7 @@ __all__ = [
     "CheckpointFormat",
     "D4RLExperienceReplay",
     "GlobalRNGState",
+    "MinariExperienceReplay",
     "save_render_checkpoint",
 ]
 
@@ -25,8 +26,14 @@ def D4RLExperienceReplay(*args: Any, **kwargs: Any) -> NoReturn:
     _refuse("D4RLExperienceReplay", "The nearest is a Minari dataset, as in: canter train iql minari:DATASET")
 
 
-def save_render_checkpoint(*args: Any, **kwargs: Any) -> NoReturn:
-    _refuse("save_render_checkpoint", _SAVE_YOURSELF)
+def MinariExperienceReplay(*args: Any, **kwargs: Any) -> NoReturn:
+    _refuse("MinariExperienceReplay", "The nearest is: canter train iql minari:DATASET")
+
+
+def save_render_checkpoint(path: Any, *args: Any, **kwargs: Any) -> None:
+    """Without a path there is nothing to save."""
+    if path:
+        _refuse("save_render_checkpoint", _SAVE_YOURSELF)
 
 
 class Checkpoint:

@@ -1,7 +1,6 @@
 """Batches of envs, with TorchRL's habits."""
 
 import contextlib
-import functools
 import multiprocessing
 import sys
 from collections.abc import Iterator
@@ -69,14 +68,14 @@ class ParallelEnv(EnvBase, envs.ParallelEnv):
 
     def __init__(self, *args: Any, mp_start_method: str | None = None, **kwargs: Any) -> None:
         self._start_method, self.is_closed = mp_start_method, True
-        self._open = functools.partial(EnvBase.__init__, **kwargs), args
+        self._arguments = args, kwargs
         self.start()
 
     def start(self) -> None:
         if self.is_closed:
-            initialise, args = self._open
+            args, kwargs = self._arguments
             with starting_workers(self._start_method):
-                initialise(self, *args)
+                super().__init__(*args, **kwargs)
             self.is_closed = False
 
     def _reset_rows(self, mask: np.ndarray, given: Record, **options: Any) -> Record:
@@ -98,7 +97,7 @@ def starting_workers(method: str | None = None) -> Iterator[None]:
         yield
         return
     main = vars(sys.modules["__main__"])
-    hidden = {name: main[name] for name in ("__file__", "__spec__") if name in main}
+    hidden: dict[str, Any] = {name: main[name] for name in ("__file__", "__spec__") if name in main}
     main.update(dict.fromkeys(hidden))
     try:
         yield

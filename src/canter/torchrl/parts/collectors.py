@@ -14,7 +14,7 @@ from canter.core.errors import UsageError
 from canter.core.policy import RandomPolicy
 from canter.core.record import Key, as_key, key_parts, next_key, sibling_key
 from canter.torchrl.parts.batches import starting_workers
-from canter.torchrl.parts.keywords import Keywords
+from canter.torchrl.parts.keywords import Keywords, remaining
 
 __all__ = [
     "AsyncCollector",
@@ -43,6 +43,9 @@ class _Collector(Keywords, base.BaseCollector):
 
     def __init__(self, *args: Any, extend_buffer: bool = True, **kwargs: Any) -> None:
         self._extends_buffer = extend_buffer
+        self._writer: threading.Thread | None = None
+        self._stopping = threading.Event()
+        self._failure: Exception | None = None
         super().__init__(*args, **kwargs)
 
     def next(self) -> Any:
@@ -57,27 +60,6 @@ class _Collector(Keywords, base.BaseCollector):
         if not self._extends_buffer:
             batch = batch.permute(*range(workers), batch.ndim - 1, *range(workers, batch.ndim - 1))
         return batch.flatten(0, 1) if workers else batch
-
-
-class Collector(_Collector, collectors.Collector):
-    def start(self) -> None:
-        raise UsageError(
-            "A thread would share torch's random stream and exploration mode with your training. "
-            "To collect in the background, start an AsyncCollector."
-        )
-
-
-class _InWorkers(_Collector, multi.MultiCollector):
-    def __init__(self, create_env_fn: Any, *args: Any, num_workers: int | None = None, **kwargs: Any) -> None:
-        if num_workers is not None and not isinstance(create_env_fn, Sequence):
-            create_env_fn = [create_env_fn] * num_workers
-        elif num_workers not in (None, len(create_env_fn) if isinstance(create_env_fn, Sequence) else 1):
-            raise UsageError(f"num_workers is {num_workers}, but there are {len(create_env_fn)} env makers.")
-        self._writer: threading.Thread | None = None
-        self._stopping = threading.Event()
-        self._failure: Exception | None = None
-        with starting_workers():
-            super().__init__(create_env_fn, *args, **kwargs)
 
     def start(self) -> None:
         """Fill the replay buffer in the background, until `total_frames` or `shutdown`."""
@@ -97,7 +79,7 @@ class _InWorkers(_Collector, multi.MultiCollector):
                 self._failure = error
                 raise  # It is printed now, and raised again by `shutdown`.
 
-    def shutdown(self, timeout: float | None = None, close_env: bool = True) -> None:
+    def shutdown(self, timeout: float | None = None) -> None:
         self._stopping.set()
         if self._writer is not None:
             self._writer.join(timeout)
@@ -107,6 +89,33 @@ class _InWorkers(_Collector, multi.MultiCollector):
             raise failure
 
     async_shutdown = shutdown
+
+
+class Collector(_Collector, collectors.Collector):
+    """With `backend="process"` or `num_collectors`, it gives a collector with that many workers."""
+
+    _fixed: ClassVar[Any] = {**_Collector._fixed, "backend": "direct", "num_collectors": None, "sync": None}
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        if (kwargs.get("backend") or (kwargs.get("num_collectors") and "process")) != "process":
+            return super().__new__(cls)
+        kwargs.pop("backend", None)
+        kind = MultiSyncCollector if kwargs.pop("sync", None) else MultiAsyncCollector
+        return kind(*args, num_workers=kwargs.pop("num_collectors", None), **kwargs)
+
+    def start(self) -> None:
+        self._rollouts.share_with_other_threads()
+        super().start()
+
+
+class _InWorkers(_Collector, multi.MultiCollector):
+    def __init__(self, create_env_fn: Any, *args: Any, num_workers: int | None = None, **kwargs: Any) -> None:
+        if num_workers is not None and not isinstance(create_env_fn, Sequence):
+            create_env_fn = [create_env_fn] * num_workers
+        elif num_workers not in (None, len(create_env_fn) if isinstance(create_env_fn, Sequence) else 1):
+            raise UsageError(f"num_workers is {num_workers}, but there are {len(create_env_fn)} env makers.")
+        with starting_workers():
+            super().__init__(create_env_fn, *args, **kwargs)
 
 
 class MultiSyncCollector(_InWorkers, collectors.MultiSyncCollector):
@@ -127,8 +136,10 @@ def split_trajectories(
     prefix: Key | None = None,
     trajectory_key: Key | None = None,
     done_key: Key | None = None,
+    as_nested: bool = False,
 ) -> TensorDictBase:
     """One row for each piece of an episode, padded with zeros. "mask", beside the ids, marks the true steps."""
+    remaining("split_trajectories", {"as_nested": as_nested}, (), {"as_nested": False})
     if prefix is None and "collector" in rollout_tensordict.keys():  # noqa: SIM118
         prefix = "collector"
     id_key = as_key(trajectory_key or (*key_parts(prefix or ()), "traj_ids"))

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
 import torch
-from tensordict import TensorDictBase
+from tensordict import TensorDict, TensorDictBase
 
 from canter import envs
 from canter.core.errors import UsageError
@@ -140,7 +140,7 @@ class EnvBase(Keywords, envs.EnvBase):
             env = env._with_policy_state(policy)  # type: ignore[assignment]
             policy = _moving_to(device, on_tensordicts(policy, env))
         if self.batch_locked or others or not torch.is_grad_enabled() or _device_of(policy) is None:
-            options = {"auto_reset": auto_reset, "break_when_any_done": stops, "tensordict": tensordict}
+            options: Any = {"auto_reset": auto_reset, "break_when_any_done": stops, "tensordict": tensordict}
             steps = envs.EnvBase.rollout(env, max_steps, policy, callback, **options, **others)
         else:
             start = None if tensordict is None else tensordict.copy()
@@ -191,4 +191,4 @@ def _differentiable_rollout(
             callback(env, state)
         step, state = env.step_and_maybe_reset(act(state))
         steps.append(step)
-    return torch.stack(steps, state.ndim).refine_names(..., "time")  # type: ignore[arg-type,return-value]
+    return TensorDict.stack(steps, state.ndim).refine_names(..., "time")

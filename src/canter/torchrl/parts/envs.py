@@ -46,7 +46,7 @@ class GymWrapper(EnvBase, envs.GymWrapper):
 
 
 class GymEnv(GymWrapper, envs.GymEnv):
-    _fixed: ClassVar[Any] = {**GymWrapper._fixed, "backend": "gymnasium"}
+    _fixed: ClassVar[Any] = {**GymWrapper._fixed, "backend": "gymnasium", "policy": None}
 
 
 class DMControlEnv(EnvBase, envs.DMControlEnv):

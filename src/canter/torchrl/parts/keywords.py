@@ -1,5 +1,6 @@
 """TorchRL's keywords that canter's own classes do not take."""
 
+import reprlib
 from collections.abc import Collection, Mapping
 from typing import Any, ClassVar
 
@@ -12,8 +13,9 @@ def remaining(
     """`given`, less the keywords that have `no_effect` and those that have the value to which they are `fixed`."""
     for name in given.keys() & fixed.keys():
         if given[name] is not None and (fixed[name] is None or given[name] != fixed[name]):
+            shown = reprlib.repr(given[name])
             raise UsageError(
-                f"canter's {owner} does not implement {name}={given[name]!r}, only {fixed[name]!r}. Leave it out."
+                f"canter's {owner} does not implement {name}={shown}, only {fixed[name]!r}. Leave it out."
             )
     return {name: value for name, value in given.items() if name not in no_effect and name not in fixed}
 

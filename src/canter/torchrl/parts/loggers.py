@@ -33,7 +33,9 @@ class Logger:
     def log_scalar(self, name: str, value: Any, step: int | None = None) -> None:
         raise NotImplementedError(f"{type(self).__name__} must define log_scalar.")
 
-    def log_video(self, name: str, video: torch.Tensor, step: int | None = None, **kwargs: Any) -> None:
+    def log_video(
+        self, name: str, video: torch.Tensor, step: int | None = None, fps: float | None = None
+    ) -> None:
         raise NotImplementedError(f"{type(self).__name__} must define log_video.")
 
     def log_hparams(self, cfg: Mapping[str, Any]) -> None:
@@ -96,7 +98,7 @@ class CSVLogger(_Counting):
 
     def log_video(
         self, name: str, video: torch.Tensor, step: int | None = None, fps: float | None = None
-    ) -> None:  # type: ignore[override]
+    ) -> None:
         path = self._file("videos", f"{name}_{self._step('videos', name, step)}.{self.video_format}")
         if self.video_format == "pt":
             torch.save(video, path)
@@ -123,7 +125,7 @@ class TensorboardLogger(_Counting):
 
     def log_video(
         self, name: str, video: torch.Tensor, step: int | None = None, fps: float | None = None
-    ) -> None:  # type: ignore[override]
+    ) -> None:
         write_video(
             _frames(video), self._file("videos", f"{name}_{self._step('videos', name, step)}.mp4"), fps or 30
         )
@@ -180,7 +182,7 @@ class WandbLogger(_Counting):
 
     def log_video(
         self, name: str, video: torch.Tensor, step: int | None = None, fps: float | None = None
-    ) -> None:  # type: ignore[override]
+    ) -> None:
         import wandb
 
         path = self._file("videos", f"{name}_{self._step('videos', name, step)}.mp4")

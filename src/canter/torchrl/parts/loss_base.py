@@ -33,7 +33,7 @@ class LossModule(Keywords, objectives.LossModule):
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         if dataclasses.is_dataclass(accepted := getattr(cls, "_AcceptedKeys", None)):
-            cls.default_keys = dict(vars(accepted()))  # type: ignore[operator]
+            cls.default_keys = dict(vars(accepted()))
         if "forward" in vars(cls):
             cls.forward = _as_torchrl_calls(cls.forward)  # type: ignore[method-assign]
 

@@ -1,6 +1,6 @@
 """canter's losses as TorchRL shows them, and the helpers that go with those."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -44,7 +44,7 @@ class A2CLoss(LossModule, objectives.A2CLoss):
 
 
 class PPOLoss(LossModule, objectives.PPOLoss):
-    _scheduled: Any = _COEFFICIENTS
+    _scheduled: ClassVar[Any] = _COEFFICIENTS
 
 
 class ClipPPOLoss(PPOLoss, objectives.ClipPPOLoss):

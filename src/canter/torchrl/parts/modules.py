@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from tensordict.nn import NormalParamExtractor, TensorDictModule, TensorDictSequential
 from tensordict.nn.distributions import Delta
@@ -11,6 +11,7 @@ from torch import nn
 from canter import envs, modules
 from canter.modules.actors import _Projection
 from canter.modules.entries import Spec, as_composite
+from canter.torchrl.parts.keywords import Keywords
 from canter.torchrl.parts.specs import Composite, adopted
 
 __all__ = [
@@ -91,7 +92,10 @@ class ActorCriticWrapper(SafeSequential):
     get_policy_head, get_value_head = get_policy_operator, get_value_operator
 
 
-class _InPython:
+class _InPython(Keywords):
+    _no_effect: ClassVar[Any] = ("python_based", "recurrent_backend", "recurrent_recompute")
+    _fixed: ClassVar[Any] = {"batch_first": True, "proj_size": 0, "bidirectional": False}
+
     def make_python_based(self) -> Self:
         """Nothing changes: a step is plain torch operations already, which export and compile."""
         return self
