@@ -61,6 +61,7 @@ nav:
       - estimators.md
       - losses.md
       - from-torchrl.md
+      - torchrl-differences.md
   - Project:
       - performance.md
       - measurements.md
