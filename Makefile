@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 ALL_EXTRAS := dev,atari,bandit,box2d,dm-control,envpool,games,llm,minigrid,mlflow,mujoco,multiagent,offline,onnx,plot,ray,slow-tests,tables,tensorboard,tune,video,wandb
 
-.PHONY: train test test-all test-shuffled lint docs bench bench-compare learning learning-auto
+.PHONY: train test test-all test-shuffled lint docs bench bench-compare learning learning-auto learning-goals
 
 train: .venv/.has-canter
 	$(BIN)/canter train ppo CartPole-v1
@@ -42,6 +42,10 @@ learning: .venv/.has-all
 learning-auto: .venv/.has-bench
 	$(BIN)/python -m benchmarks.learning.ablation
 	$(BIN)/python -m benchmarks.learning.time_to_score
+
+# Goal envs with and without hindsight.
+learning-goals: .venv/.has-all
+	$(BIN)/python -m benchmarks.learning.hindsight
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -27,6 +27,13 @@ nav:
       - auto.md
       - runs.md
       - own-env.md
+      - tracking.md
+      - steering.md
+      - notebooks.md
+      - tuning.md
+      - goals.md
+      - starting.md
+      - from-sb3.md
       - compiled-envs.md
       - own-algorithm.md
       - Algorithms:
@@ -40,6 +47,7 @@ nav:
           - algorithms/td3.md
           - algorithms/sac.md
           - algorithms/redq.md
+          - algorithms/bc.md
           - algorithms/cql.md
           - algorithms/iql.md
       - offline.md

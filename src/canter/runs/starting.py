@@ -104,7 +104,8 @@ class Start:
         held_for = min(settings.handover_frames, experience._length or settings.handover_frames)
         if was_copied and not held_for:
             return
-        count = min(held_for, MOST_EXAMPLES) if was_copied else MOST_EXAMPLES
+        is_dear = was_copied and isinstance(experience, Envs)  # Each example then costs a step of the env.
+        count = min(held_for, MOST_EXAMPLES) if is_dear else MOST_EXAMPLES
         examples = self._ranks.led(
             Teacher(teacher, experience._policy(algorithm), source).examples, experience, count
         )

@@ -16,7 +16,7 @@ from canter.training.networks.imitation import imitation
 _LR, _HOLDING_RATE = 3e-3, 0.2
 _TEACHING_UPDATES = 4000
 _ROWS, _ROWS_OF_IMAGES = 256, 32
-_NEAR_ENOUGH, _LAST_TOLERANCE = 1e-3, 0.25  # As a share of other choices, or a mean squared difference.
+_NEAR_ENOUGH, _LAST_TOLERANCE = 1e-3, 0.1  # As a share of other choices, or a mean squared difference.
 
 
 class Handover:

@@ -1,6 +1,7 @@
 """The settings that a study searches, and the values that each may take."""
 
 import json
+import math
 import tomllib
 from collections.abc import Mapping
 from importlib import resources
@@ -40,6 +41,8 @@ class Space(NamedTuple):
             else:
                 suggest = trial.suggest_int if isinstance(bounds["low"], int) else trial.suggest_float
                 value = suggest(name, **bounds)
+                if isinstance(value, float) and "step" not in bounds:
+                    value = _rounded(value, bounds["low"], bounds["high"])
             drawn[name] = self.options[name].read(value)
         return drawn
 
@@ -68,6 +71,12 @@ def search_space(config: RunConfig, fixed: Mapping[str, Any], given: Any) -> Spa
     if not dimensions:
         raise UsageError("Nothing is left to tune. Name some settings in a --space file, or fix fewer.")
     return Space(dimensions, options)
+
+
+def _rounded(value: float, low: float, high: float) -> float:
+    """To as few digits as the range needs, since a person reads the result."""
+    digits = 3 + max(int(math.log10(max(abs(low), abs(high)) / (high - low))), 0) if low < high else 17
+    return min(max(float(f"{value:.{digits}g}"), low), high)
 
 
 def _dimension(

@@ -29,12 +29,12 @@ def imitation(head: Any, output: Tensor, action: Tensor, mask: Tensor | None, se
         return _of_choices(output, action, mask, _DOUBT)
     mode = head._mode(output, None)
     is_at_bound = (action.abs() <= 1) & (action.abs() >= _BOUND) & (mode * action.sign() >= _BOUND)
-    loss = torch.where(is_at_bound, 0, mode - action).square().mean()
+    error = torch.where(is_at_bound, 0, mode - action).detach()
+    # The gradient of the squared error, but without that of any tanh, which vanishes where an actor has run off.
+    loss = (error * output[..., : action.shape[-1]]).mean()
     if sets_spread and isinstance(head, SquashedHead):
-        return loss + 0.01 * (
-            head._loc_and_scale(output)[1].log() - math.log(SPREAD)
-        ).square().mean(), loss.detach()
-    return loss, loss.detach()
+        loss = loss + 0.01 * (head._loc_and_scale(output)[1].log() - math.log(SPREAD)).square().mean()
+    return loss, error.square().mean()
 
 
 def _of_choices(logits: Tensor, action: Tensor, mask: Tensor | None, doubt: float) -> tuple[Tensor, Tensor]:
