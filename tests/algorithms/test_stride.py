@@ -85,7 +85,8 @@ def test_weights_are_not_read_against_other_bins(train):
     settings = {"frames": 8, "hidden": (8,), "eval_episodes": 1}
     first = train("stride", "CartPole-v1", value_limit=15, **settings)
     with pytest.raises(UsageError, match="add --value-limit 15"):
-        train("auto", "CartPole-v1", init_from=first.run, **settings)
+        train("auto", "CartPole-v1", init_from=first.run, value_limit=1.5, **settings)
+    assert train("auto", "CartPole-v1", init_from=first.run, **settings).config.settings.value_limit == 15
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ import canter
 from canter.cli import main
 from canter.core.errors import UsageError
 from canter.runs.choosing import choose_algorithm, choose_settings
+from canter.runs.given import Given
 from canter.search.games.in_a_row import TicTacToe
 from canter.sources.envs.source import env_source
 from tests.toy_datasets import minari, random_steps  # noqa: F401
@@ -67,7 +68,7 @@ def test_every_space_of_actions_trains(train, space, algorithm):
     ],
 )
 def test_other_kinds_of_env_get_their_algorithm(env, algorithm):
-    assert choose_algorithm(env, {}, None).algorithm == algorithm
+    assert choose_algorithm(Given(env), {}, None).algorithm == algorithm
 
 
 @pytest.mark.usefixtures("minari")

@@ -212,7 +212,7 @@ def test_without_an_env_training_works_and_says_that_there_is_no_return(tmp_path
 @pytest.mark.parametrize(
     ("algorithm", "env", "message"),
     [
-        ("ppo", "minari:toy/data-v0", "These can: iql, cql"),
+        ("ppo", "minari:toy/data-v0", "These can: bc, iql, cql"),
         ("cql", "CartPole-v1", "minari:ID.*ppo"),
         ("iql", "minari:toy/dato-v0", "Did you mean toy/data-v0.*minari download"),
         ("iql", "minari:toy/data", "no Minari id.*Did you mean toy/data-v0"),

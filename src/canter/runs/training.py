@@ -96,7 +96,7 @@ class Training:
                 self._experience._close()  # A simulator may allow only one open env, and evaluation needs its own.
             agent, figures = self.agent(), dict[str, Any]({"return": None})
             if self._run.source.can_evaluate:
-                figures = _scores_in(self._evaluate(agent.policy))
+                figures = _scores_in(self.evaluate(agent.policy))
                 if self.position.best_score is not None or self._settings.eval_every:
                     self._keep_if_best(agent.policy, figures["return"])
                 self._tracking.log({f"final_{name}": each for name, each in figures.items()}, self.frames)
@@ -170,7 +170,7 @@ class Training:
         return agent
 
     @plain_torch()  # So that the envs it makes change no default for the training that follows.
-    def _evaluate(self, policy: Any) -> dict[str, Any]:
+    def evaluate(self, policy: Any) -> dict[str, Any]:
         settings = self._settings
         return self.ranks.led(self._run.source.evaluate, policy, settings.eval_episodes, settings.seed)
 
@@ -234,7 +234,7 @@ class Training:
         if evaluates:
             self._require_finite_weights()
             policy = self._policy()
-            start, figures = time.perf_counter(), self._evaluate(policy)
+            start, figures = time.perf_counter(), self.evaluate(policy)
             if self._settings.minutes and not (self._settings.eval_every or self._experience._evaluations):
                 now = time.perf_counter()
                 self._next_evaluation = now + _WORK_PER_EVALUATION * (now - start)

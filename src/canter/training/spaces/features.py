@@ -73,7 +73,8 @@ class Features:
                 "--frame-stack takes neither a Sequence space nor a network that reads entries by key. "
                 "Use --recurrent, or the wrapper gymnasium.wrappers:FrameStackObservation."
             )
-        example = {key: arrays.concatenate([value] * frame_stack, 1) for key, value in example.items()}
+        if frame_stack > 1:
+            example = {key: arrays.concatenate([value] * frame_stack, 1) for key, value in example.items()}
         self.keys = [str(key) for key in example]
         self.shapes = {str(key): tuple(value.shape[1:]) for key, value in example.items()}
         self.dtypes = {str(key): value.dtype for key, value in example.items()}
