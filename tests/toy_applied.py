@@ -8,7 +8,7 @@ from canter.envs import KernelEnv
 
 
 class Corridor(gymnasium.Env):
-    """Walk right to the end at `length`. A `wind` adds to each reward at once, and a new `length` counts from a reset."""
+    """Walk right to the end at `length`. A new `wind` blows at once, and a new `length` counts from a reset."""
 
     observation_space, action_space = spaces.Box(-99, 99, (2,)), spaces.Discrete(2)
 

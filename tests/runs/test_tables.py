@@ -86,7 +86,8 @@ def test_parquet_and_npz_give_the_same_steps(tmp_path):
 
 
 def test_columns_may_be_named_and_next_observations_keep_every_row(tmp_path):
-    text = "Stock,price,order,profit,next_price,next_stock,done,truncated\n1,7,0,1,7,2,0,0\n2,7,1,2,7,3,1,1\n5,7,1,4,7,6,0,0\n"
+    text = "Stock,price,order,profit,next_price,next_stock,done,truncated\n"
+    text += "1,7,0,1,7,2,0,0\n2,7,1,2,7,3,1,1\n5,7,1,4,7,6,0,0\n"
     columns = {"observation": "stock,price", "action": "order", "reward": "Profit"}
     assert steps_in(file := saved(tmp_path, text), columns=columns) == [
         (1, 0, 1, 2, 0),

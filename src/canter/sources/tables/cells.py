@@ -51,7 +51,7 @@ class Table:
         if not np.all(is_finite):
             cell = cells[index := tuple(np.argwhere(~is_finite)[0])]
             fault = (
-                "is empty"
+                "is empty, or says that its number is missing"
                 if cell is None or cell != cell
                 else f"holds {str(cell)!r}, which is no finite number"
             )
