@@ -251,7 +251,7 @@ def test_leaving_the_block_closes_the_env_once():
         ({"frames_per_batch": 0}, UsageError, "frames_per_batch"),
         ({"frames_per_batch": 2.5}, UsageError, "frames_per_batch"),
         ({"total_frames": 0}, UsageError, "total_frames"),
-        ({"reset_at_each_iter": True}, TypeError, "reset_at_each_iter"),
+        ({"trajs_per_batch": 2}, TypeError, "trajs_per_batch"),
         ({"policy": 3}, TypeError, "policy must be callable"),
         ({"max_frames_per_traj": 3}, UsageError, "already counts"),
         ({"create_env_kwargs": {"length": 3}}, UsageError, "not the env itself"),

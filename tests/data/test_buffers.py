@@ -395,5 +395,5 @@ def test_storages_samplers_and_writers_show_users_only_their_settings():
     shown = {name for part in parts for name in dir(part) if not name.startswith("_")}
     assert shown == {
         *("max_size", "ndim", "device", "scratch_dir", "compression_level", "alpha", "beta", "eps"),
-        *("ran_out", "drop_last", "shuffle", "num_slices", "slice_len", "strict_length"),
+        *("ran_out", "drop_last", "shuffle", "num_slices", "slice_len", "strict_length", "get", "set"),
     }

@@ -144,6 +144,7 @@ class TanhNormal(_Gaussian):
         high: Tensor | float = 1.0,
         event_dims: int | None = None,
         tanh_loc: bool = False,
+        *,
         safe_tanh: bool = True,
     ) -> None:
         if event_dims is None:

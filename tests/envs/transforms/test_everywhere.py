@@ -56,6 +56,10 @@ CASES = {
         lambda lib, k: lib.RewardClipping(-1.0, 0.5, out_keys=["clipped"]), oracle=False
     ),
     "reward clipping, open": Case(lambda lib, k: lib.RewardClipping(clamp_max=0.5), oracle=False),
+    "clip": Case(lambda lib, k: lib.ClipTransform(k("observation", "precise"), low=-0.5, high=1.5)),
+    "sign": Case(lambda lib, k: lib.SignTransform(k("observation"), k("signs"))),
+    "unsqueeze": Case(lambda lib, k: lib.UnsqueezeTransform(-2, in_keys=k("observation"))),
+    "exclude": Case(lambda lib, k: lib.ExcludeTransform(*k("level", "arm")), oracle=False),
     "frames": Case(lambda lib, k: lib.CatFrames(3, -1, k("observation", ("arm", "angle")))),
     "one frame": Case(lambda lib, k: lib.CatFrames(1, -1, k("observation"))),
     "frames, padded": Case(lambda lib, k: lib.CatFrames(4, -1, k("observation"), k("stack"), "constant", 7)),
@@ -146,7 +150,10 @@ def test_every_transform_has_a_case():
     tested_apart = {
         "ActionMask",
         "ArrayTransform",
+        "BatchSizeTransform",
+        "EndOfLifeTransform",
         "FrameSkipTransform",
+        "NoopResetEnv",
         "Transform",
         "TransformedEnv",
         "VecNorm",
