@@ -112,6 +112,11 @@ def test_vecnorm_learns_in_evaluation_mode(rl):
     return env.rollout(4, steady), env.transform.loc
 
 
+@agrees
+def test_vecnorms_eps_is_the_least_variance(rl):
+    return through(rl, rl.envs.VecNorm(["observation"], eps=0.81))[1]
+
+
 def test_canters_own_vecnorm_stands_still_and_warns_if_it_knows_nothing():
     env = canter.envs.TransformedEnv(walker(canter), canter.envs.VecNorm(["observation"])).eval()
     with pytest.warns(UserWarning, match="no statistics"):

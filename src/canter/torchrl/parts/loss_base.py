@@ -1,6 +1,5 @@
 """TorchRL's view of a loss: functional parameters, and its hooks for subclasses."""
 
-import dataclasses
 import functools
 from collections.abc import Callable, Iterable
 from typing import Any, ClassVar, Self
@@ -32,10 +31,10 @@ class LossModule(Keywords, objectives.LossModule):
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        if dataclasses.is_dataclass(accepted := getattr(cls, "_AcceptedKeys", None)):
+        if (accepted := getattr(cls, "_AcceptedKeys", None)) is not None:
             cls.default_keys = dict(vars(accepted()))
         if "forward" in vars(cls):
-            cls.forward = _as_torchrl_calls(cls.forward)  # type: ignore[method-assign]
+            cls.forward = _as_torchrl_calls(cls.forward)
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         keys = {name: kwargs.pop(keyword) for keyword, name in _KEY_KEYWORDS.items() if keyword in kwargs}

@@ -22,10 +22,13 @@ __all__ = [
 
 
 class VecNorm(Keywords, envs.VecNorm):
-    """Only `freeze` stops its statistics, and `eval` does not."""
+    """Only `freeze` stops its statistics, and `eval` does not. `eps` is the least variance too."""
 
     _no_effect: ClassVar[Any] = ("new_api", "lock")
     _fixed: ClassVar[Any] = {"shared_td": None, "shapes": None}
+
+    def __init__(self, *args: Any, eps: float = 1e-4, **kwargs: Any) -> None:
+        super().__init__(*args, eps=max(eps, eps**0.5), **kwargs)
 
     def _is_updating(self) -> bool:
         return not self.frozen
