@@ -25,6 +25,7 @@ from canter.modules import MLP
 from canter.runs.catalogue import algorithm_class
 from canter.runs.folder import RunFolder
 from canter.runs.scaling import made_algorithm, own_settings
+from canter.sources.envs.opening import open_source
 from canter.sources.envs.source import env_source
 
 UPDATES = [
@@ -76,6 +77,78 @@ def check_update(ranks, name, env, options):
         moves = [(weights[key] - before["networks"][key]).abs().max() for key in weights]
         assert min(moves) > 0  # Not more: the steps of a single bias can nearly cancel.
         assert np.median(moves) > 1e-4
+
+
+REPLAYED = {  # None of these draws noise within its update.
+    "dqn": {"num_envs": 2, "warmup_frames": 8, "prioritized": True, "backend": "fused"},
+    "ddpg": {"num_envs": 2, "warmup_frames": 8, "backend": "torch"},
+    "iql": {"backend": "fused"},
+}
+
+
+def small_table(folder, ranks):
+    seen = np.random.default_rng(0).normal(size=(40, 3))
+    np.savez(file := folder / f"steps-{ranks.rank}.npz", obs=seen, action=seen[:, 0], reward=seen[:, 1])
+    return str(file)
+
+
+def check_replayed_update(ranks, name, folder):
+    """Each rank draws half a batch of its own. One process then learns from both halves."""
+    settings = algorithm_class(name).Settings(
+        batch_size=8, hidden=(8,), device="cpu", threads=1, **REPLAYED[name]
+    )
+    env = {"dqn": "CartPole-v1", "ddpg": "Pendulum-v1"}.get(name) or small_table(folder, ranks)
+    source = open_source(env, vars(settings))
+    torch.manual_seed(ranks.rank)
+    with (
+        made_algorithm(name, own_settings(settings, ranks), source, ranks) as shared,
+        made_algorithm(name, settings, source, ALONE) as single,
+    ):
+        if name == "iql":
+            sample = shared.experience.sample()
+        else:
+            while (sample := next(shared.replay.due(), None)) is None:
+                shared.replay.collect()
+        parts = ranks.gather(sample)
+        assert len(sample["action"]) == 4
+        assert not np.array_equal(*(part["observation"] for part in parts))
+        single._load_weights(before := copy.deepcopy(shared._state()["networks"]))
+        for _ in range(3):
+            shared.learner.step(dict(sample))
+            single.experience._progress = shared.experience._progress
+            single.learner.step({key: np.concatenate([part[key] for part in parts]) for key in sample})
+        weights = {name: weight.detach() for name, weight in shared._weights().items()}
+        torch.testing.assert_close(weights, single._weights(), rtol=0, atol=1e-5)
+        torch.testing.assert_close(*ranks.gather(weights), rtol=0, atol=0)
+        assert max((weights[key] - before[key]).abs().max() for key in weights) > 1e-4
+
+
+def check_replaying_ranks(folder):
+    ranks = joined_ranks()
+    for name in REPLAYED:
+        check_replayed_update(ranks, name, folder)
+    brief = {
+        "frames": 96,
+        "hidden": [8],
+        "batch_size": 8,
+        "log_every": 16,
+        "eval_episodes": 1,
+        "progress": False,
+    }
+    runs = {
+        "stride": ("tests.toy_applied:BitFlipping", {"her": True, "warmup_frames": 16}),
+        "td3": ("Pendulum-v1", {"n_step": 3, "warmup_frames": 16}),
+        "cql": (ranks.led(small_table, folder, ranks), {}),
+    }
+    for name, (env, settings) in runs.items():
+        whole = canter.train(name, env, out=folder / f"whole-{name}", **brief, **settings)
+        part = canter.train(
+            name, env, out=folder / name, **brief, **settings, callback=lambda row: row["frames"] < 48
+        )
+        resumed = canter.resume(part, progress=False)
+        torch.testing.assert_close(resumed.policy.state_dict(), whole.policy.state_dict(), rtol=0, atol=0)
+        torch.testing.assert_close(*ranks.gather(whole.policy.state_dict()), rtol=0, atol=0)
+    assert whole.summary["updates"] == 96
 
 
 def check_ranks(folder):
@@ -174,6 +247,26 @@ def check_ray(folder):
     assert all(process.status() == psutil.STATUS_ZOMBIE for process in psutil.wait_procs(started, 10)[1])
 
 
+def check_replaying_ray(folder):
+    def kill_an_actor(row):
+        if row["frames"] == 2560:
+            actor_processes()[0].kill()
+
+    warnings.simplefilter("ignore")
+    agent = canter.train(
+        "sac", "Pendulum-v1", out=folder / "sac", ray="local", log_every=256, callback=kill_an_actor
+    )
+    assert RunFolder(agent.run).read_metrics()[-1]["actors_replaced"] == 1
+    assert agent.summary["return"] > -250, agent.summary
+    print(agent.summary)
+    played = canter.train("alphazero", "tic_tac_toe", out=folder / "game", ray="local", frames=20_000)
+    assert played.move([0, 3, 1]) == 2
+    study = canter.tune(
+        "a2c", "CartPole-v1", out=folder / "study", ray="local", trials=3, frames=1000, backend="torch"
+    )
+    assert (study["trials"]["finished"], len(study["tuned"]["returns"])) == (3, 5)
+
+
 if __name__ == "__main__":
     require_isolation()
-    {"ray": check_ray, "ranks": check_ranks}[sys.argv[1]](Path(sys.argv[2]))
+    globals()[f"check_{sys.argv[1]}"](Path(sys.argv[2]))

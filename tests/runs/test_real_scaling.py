@@ -42,6 +42,18 @@ def test_collection_and_ppo_survive_a_killed_actor(tmp_path):
 
 
 @needs_ray
+def test_sac_self_play_and_a_study_run_in_actors(tmp_path):
+    output_of(sys.executable, "tests/scaling_checks.py", "replaying_ray", tmp_path)
+    assert canter.load(tmp_path / "sac").config.settings.ray == "local"
+
+
+def test_two_ranks_learn_from_replay_and_from_a_table_and_one_goes_on(tmp_path):
+    output_of(*TORCHRUN, "tests/scaling_checks.py", "replaying_ranks", tmp_path)
+    for name in "stride", "td3", "cql":
+        assert canter.resume(tmp_path / name, frames=128, progress=False).summary["frames"] == 128
+
+
+@needs_ray
 def test_the_example_learns():
     assert float(output_of(sys.executable, "examples/ray_collector.py").split()[-1]) >= 200
 

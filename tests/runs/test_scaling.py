@@ -28,7 +28,7 @@ from canter.training import Advantages
 from examples import ray_collector
 from tests.algorithms.building import built
 from tests.fake_ray import clusters  # noqa: F401
-from tests.scaling_checks import UPDATES, check_update
+from tests.scaling_checks import REPLAYED, UPDATES, check_replayed_update, check_update
 
 pytestmark = pytest.mark.usefixtures("clusters")
 BRIEF = {"frames": 256, "num_envs": 4, "rollout_steps": 16, "hidden": (8,), "eval_episodes": 1}
@@ -186,16 +186,25 @@ class ThreadRanks(Ranks):
         tensor.copy_(functools.reduce(torch.add, self.gather(tensor)))
 
 
-@pytest.mark.parametrize("case", UPDATES[:3], ids=str)
-def test_two_ranks_make_the_update_of_one_process_on_the_joined_batch(case):
+def on_two_ranks(function, *arguments):
     board, turns = [None, None], [threading.Semaphore(1), threading.Semaphore(0)]
     with ThreadPoolExecutor(2) as threads:
-        list(threads.map(lambda rank: ThreadRanks(rank, board, turns).run(check_update, *case), range(2)))
+        list(threads.map(lambda rank: ThreadRanks(rank, board, turns).run(function, *arguments), range(2)))
+
+
+@pytest.mark.parametrize("case", UPDATES[:3], ids=str)
+def test_two_ranks_make_the_update_of_one_process_on_the_joined_batch(case):
+    on_two_ranks(check_update, *case)
+
+
+@pytest.mark.parametrize("name", REPLAYED)
+def test_two_ranks_make_the_update_of_one_process_on_the_joined_samples(name, tmp_path):
+    on_two_ranks(check_replayed_update, name, tmp_path)
 
 
 @pytest.mark.parametrize(
     ("algorithm", "options", "message"),
-    [("dqn", {}, "dqn cannot train under torchrun"), ("ppo", {"ray": "local"}, "one learner")],
+    [("mappo", {}, "mappo cannot train under torchrun"), ("ppo", {"ray": "local"}, "one learner")],
 )
 def test_what_cannot_be_data_parallel_is_refused_under_torchrun(
     algorithm, options, message, train, monkeypatch
@@ -216,7 +225,7 @@ def test_settings_that_ranks_cannot_share_are_refused(options, message):
 
 
 def test_ray_is_refused_where_it_would_not_be_used(train):
-    with pytest.raises(UsageError, match="--ray"):
-        train("dqn", "CartPole-v1", ray="local")
+    with pytest.raises(UsageError, match="iql cannot train with --ray"):
+        train("iql", "steps.csv", ray="local")
     with pytest.raises(UsageError, match="--ray takes"):
         train("ppo", "CartPole-v1", ray="")

@@ -113,8 +113,9 @@ def _add_commands(subparsers: Any) -> None:
         "--space", metavar="FILE.toml", help="what to search; by default the algorithm's own space"
     )
     tune.add_argument(
-        "--jobs", default=1, metavar="N", help="trials at once, each with one thread; default 1"
+        "--jobs", metavar="N", help="trials at once, each with one thread; default 1, or 2 with --ray"
     )
+    tune.add_argument("--ray", metavar="ADDRESS", help="run them in Ray actors: local, auto or HOST:PORT")
 
     resume = command("resume", "go on from a run's last checkpoint")
     resume.add_argument("run", metavar="RUN", help=_RUN_HELP)

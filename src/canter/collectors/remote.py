@@ -1,45 +1,38 @@
 """The collector whose envs and policies run in Ray actors."""
 
 import functools
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from canter.collectors.actors import ActorPool
-from canter.collectors.batches import TrajectoryIds
 from canter.collectors.multi import MultiCollector
 from canter.collectors.team import Member
 from canter.collectors.weights import Weights
 from canter.core import arrays
 from canter.core.pool.channel import Pickled
 from canter.core.record import Record
-from canter.envs.adapters.changes import Refusal
 from canter.envs.base import EnvBase
 from canter.envs.batched import MakeEnv
 from canter.envs.parallel import common_layout
 
 POLICY_VERSION = ("collector", "policy_version")
-# The steps, whether they begin new episodes, and the infos of those that ended, with any change's `Refusal`.
-_Reply = tuple[Record, bool, list[Any]]
 
 
 class _RayMember(Member):
-    _changes_made = 0
-
     def take_weights(self, weights: Weights, version: int) -> None:
         self._weights, self._version = weights, version
 
-    def roll_out(self, steps: int, at_random: bool, modes: list[bool], changes: Sequence[Any]) -> _Reply:
-        """`changes` are all that its envs should have had, so that an actor that replaces another gets them too."""
-        env, begins = self._rollouts.flat.env, not self._rollouts.flat.state
-        results = env._visit("_redo", changes[self._changes_made :], False)
-        self._changes_made = len(changes)
-        env._visit("_ended_infos")  # The first call has them kept.
-        record = self._roll_out(steps, at_random, modes)
-        infos = [info for row in env._visit("_ended_infos") for info in row]
-        infos += [result for result in results if isinstance(result, Refusal)]
-        return record | {POLICY_VERSION: np.full(record["done"].shape[:2], self._version)}, begins, infos
+    def roll_out(
+        self, steps: int, at_random: bool, modes: list[bool], errand: Any
+    ) -> tuple[Record, bool, Any]:
+        """The steps, whether they begin new episodes, and the errand's report."""
+        rollouts, roll_out = self._rollouts, functools.partial(self._roll_out, steps, at_random, modes)
+        begins = not rollouts.flat.state
+        record, report = errand(rollouts.policy, rollouts.env, roll_out) if errand else (roll_out(), None)
+        return record | {POLICY_VERSION: np.full(record["done"].shape[:2], self._version)}, begins, report
 
     def save(self) -> Any:
         return Pickled.of(super().save())  # torch's own pickling, which Ray uses, fails on some dtypes.
@@ -64,6 +57,9 @@ class RayCollector(MultiCollector):
     """
 
     _member = _RayMember
+    # A run's: it gets an actor's policy, its env and the function that rolls out, and returns the steps and a report.
+    _errand: Any = None
+    _reports: Sequence[Any] = ()  # Those of the last batch.
 
     def __init__(
         self,
@@ -78,13 +74,11 @@ class RayCollector(MultiCollector):
         **options: Any,
     ) -> None:
         self._is_sync = sync
-        self._changes: list[Any] = []  # For the actors' envs.
-        self._infos: list[Any] = []  # Of the last batch's episodes.
         self._open_pool = functools.partial(ActorPool, address=address, options=remote_configs)
         super().__init__(create_env_fn, policy, frames_per_batch=frames_per_batch, timeout=timeout, **options)
 
     def _make_team(self, workers: Sequence[int]) -> "_RayTeam":
-        return _RayTeam(self._pool, workers, self._worker_form.rows, self._ids, self._changes, self._infos)
+        return _RayTeam(weakref.proxy(self), workers)
 
     def _collect(self) -> tuple[Record, int]:
         self._pool.publish(self._published_weights())
@@ -107,20 +101,17 @@ class RayCollector(MultiCollector):
 class _RayTeam:
     """A `Team` whose batch comes back through the object store."""
 
-    def __init__(
-        self, pool: ActorPool, workers: Sequence[int], rows: int, ids: TrajectoryIds, changes: Any, infos: Any
-    ) -> None:
-        self._changes, self._infos = changes, infos
-        self._pool, self._workers, self._rows, self._ids = pool, workers, rows, ids
+    def __init__(self, collector: RayCollector, workers: Sequence[int]) -> None:
+        self._collector, self._workers = collector, workers
 
     def start(self, steps: int, at_random: bool, weights: Weights, modes: list[bool]) -> None:
         """The pool has been given the `weights`, once for all teams."""
         for worker in self._workers:
-            self._pool.send(worker, "roll_out", steps, at_random, modes, list(self._changes))
+            self._collector._pool.send(worker, "roll_out", steps, at_random, modes, self._collector._errand)
 
-    def finish(self, replies: Sequence[_Reply]) -> Record:
-        parts, begins, infos = zip(*replies, strict=True)
-        self._infos[:] = [info for own in infos for info in own]
-        self._ids._restart_rows(self._workers[0], np.repeat(begins, self._rows))
+    def finish(self, replies: Sequence[tuple[Record, bool, Any]]) -> Record:
+        collector = self._collector
+        parts, begins, collector._reports = zip(*replies, strict=True)
+        collector._ids._restart_rows(self._workers[0], np.repeat(begins, collector._worker_form.rows))
         # Joining also copies: what Ray hands over is read-only.
         return {key: arrays.concatenate([part[key] for part in parts]) for key in common_layout(parts, 0)}

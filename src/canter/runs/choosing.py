@@ -12,7 +12,6 @@ from canter.core.arguments import merged
 from canter.core.errors import UsageError
 from canter.core.options import flag, options_of
 from canter.core.process_streams import private_streams
-from canter.core.ranks import rank_count
 from canter.runs.catalogue import algorithm_class
 from canter.runs.config import peek_at_config_file
 from canter.runs.folder import RunFolder
@@ -73,7 +72,7 @@ def choose_settings(algorithm: str, source: Any, given: Mapping[str, Any]) -> di
     assert isinstance(source, EnvSource)
     interface, kind = source.interface, algorithm_class(algorithm).Settings
     plain = kind(**source.defaults(kind))
-    is_free = _is_free(source, given.get("workers", 0))
+    is_free = _is_free(source, given.get("workers", 0) or given.get("ray"))
     frames = given.get("frames") or (_FRAMES_IN_A_FREE_ENV if is_free else plain.frames)
     updates = _UPDATES_IN_A_FREE_ENV if is_free else _UPDATES
     rate = min(plain.updates_per_frame, max(updates / frames, 1 / 32 if is_free else 1 / 4))
@@ -138,8 +137,6 @@ def _candidates(env: Env, settings: Mapping[str, Any]) -> tuple[Choice, str | No
         return Choice("ppo", f"there are more than {_MOST_VALUED_OPTIONS} actions to choose from"), None
     if actions.kind == "unbounded continuous":
         return Choice("ppo", "the actions have no bounds"), None
-    if rank_count() > 1:
-        return Choice("ppo", "it trains under torchrun"), None
     kind = f"one of {options} choices" if actions.counts else f"a bounded vector of length {actions.numbers}"
     return Choice("stride", f"an action is {kind}"), "ppo"
 
@@ -148,7 +145,7 @@ def _is_logged(env: Env) -> bool:
     return is_table(env) or str(env).startswith("minari:")
 
 
-def _is_free(source: EnvSource, workers: int) -> bool:
+def _is_free(source: EnvSource, workers: Any) -> bool:
     return source.is_compiled and not workers and not source.interface.has_images
 
 

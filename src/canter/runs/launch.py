@@ -125,7 +125,7 @@ def resume(
 def _resume(folder: RunFolder, given: Given, lengths: dict[str, Any], callback: Any, progress: bool) -> Agent:
     stored = joined_ranks().led(folder.read_config)
     ranks, kind = (
-        ranks_for(stored.algorithm, getattr(stored.settings, "ray", None)),
+        ranks_for(stored.algorithm, stored.settings.ray),
         algorithm_class(stored.algorithm),
     )
     given.require_those_of(stored)
@@ -229,7 +229,7 @@ def _announce(
     for note in notes:
         reporter.note(note)
     how = f"{settings.backend} backend, {settings.device}" + f", {ranks.size} ranks" * (ranks.size > 1)
-    if getattr(settings, "ray", None):
+    if settings.ray:
         how += f", {settings.workers} Ray actors"
     reporter.note(f"Training {config.algorithm} on {config.env} into {folder.path}: {how}.")
     return reporter

@@ -58,6 +58,8 @@ def plan_run(
 def fit_to_this_machine(config: RunConfig, source: Source, cores: int | None) -> tuple[RunConfig, list[str]]:
     """A stored run's config, which may have been edited, or come from a machine with a GPU or other `cores`."""
     settings, notes = config.settings, []
+    if settings.ray:  # It may have been given another number of actors.
+        settings = evenly_spread(settings, source.rows_per_env)
     with contextlib.suppress(RuntimeError):  # `choose_device` reads what torch does not.
         if not is_available(torch.device(settings.device)):
             notes.append(f"There is no {settings.device} here: going on with the CPU.")
@@ -89,7 +91,7 @@ def _neighbours() -> int:
 def _share_of_this_machine(settings: Any) -> Any:
     if rank_count() == 1:
         return settings
-    return replace(settings, num_envs=settings.num_envs // rank_count() * _neighbours())
+    return replace(settings, num_envs=max(settings.num_envs // rank_count(), 1) * _neighbours())
 
 
 def _backend(name: str) -> str:

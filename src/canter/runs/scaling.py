@@ -10,15 +10,18 @@ from typing import Any
 import torch
 
 from canter.core.errors import UsageError
+from canter.core.options import flag
 from canter.core.ranks import Ranks, joined_ranks, rank_count
 from canter.core.seeding import derive_seed
 from canter.runs.catalogue import algorithm_class
 from canter.runs.isolation import plain_torch
-from canter.training import OnPolicySettings
+from canter.training import Dataset, Envs, OfflineSettings, SelfPlay
 from canter.training.algorithm import Algorithm
-from canter.training.experience.spread import RankEnvs, RayEnvs
+from canter.training.experience.rank_envs import RankEnvs
+from canter.training.experience.ray_envs import RayEnvs
 
 _DEFAULT_ACTORS = 2
+_OF_EACH_RANK = "experience", "parts", "attributes"
 
 
 def ranks_for(algorithm: str, ray: str | None) -> Ranks:
@@ -27,18 +30,24 @@ def ranks_for(algorithm: str, ray: str | None) -> Ranks:
         raise UsageError("--ray takes local, auto or the HOST:PORT of a running cluster.")
     if ray and rank_count() > 1:
         raise UsageError("--ray has one learner, so it cannot run under torchrun. Use one of the two.")
-    if (ray or rank_count() > 1) and not issubclass(algorithm_class(algorithm).Settings, OnPolicySettings):
-        how = "with --ray" if ray else "under torchrun"
+    experience = algorithm_class(algorithm).Experience
+    if ray and experience not in (Envs, SelfPlay):
         raise UsageError(
-            f"{algorithm} cannot train {how}. These can: ppo, a2c, reinforce, and others with OnPolicySettings."
+            f"{algorithm} cannot train with --ray, which is for a single agent's envs and for self-play."
+        )
+    if rank_count() > 1 and experience not in (Envs, Dataset):
+        raise UsageError(
+            f"{algorithm} cannot train under torchrun, which is for a single agent's envs and for datasets."
         )
     return joined_ranks()
 
 
 def evenly_spread(settings: Any, rows_per_env: int) -> Any:
     """`settings` with enough envs for each actor or rank to have as many whole ones."""
+    if isinstance(settings, OfflineSettings):
+        return settings
     parts = rank_count()
-    if getattr(settings, "ray", None):
+    if settings.ray:
         settings = replace(settings, workers=settings.workers or _DEFAULT_ACTORS)
         parts = settings.workers
     if parts * rows_per_env == 1:
@@ -47,13 +56,18 @@ def evenly_spread(settings: Any, rows_per_env: int) -> Any:
 
 
 def own_settings(settings: Any, ranks: Ranks) -> Any:
-    """The settings of this rank: its share of the envs, its seed and its GPU."""
+    """The settings of this rank: its share of the envs, of each batch and of the buffer, its seed and its GPU."""
     if ranks.size == 1:
         return settings
-    if settings.num_envs % ranks.size:
+    names = ["batch_size"] if isinstance(settings, OfflineSettings) else ["num_envs", "batch_size"]
+    totals = {name: getattr(settings, name) for name in names if hasattr(settings, name)}
+    for name in (name for name, total in totals.items() if total % ranks.size):
         raise UsageError(
-            f"This run's {settings.num_envs} envs cannot be shared evenly by {ranks.size} ranks."
+            f"This run's {flag(name)} {totals[name]} cannot be shared evenly by {ranks.size} ranks."
         )
+    shares = {name: total // ranks.size for name, total in totals.items()}
+    if hasattr(settings, "buffer_size"):
+        shares["buffer_size"] = -(-settings.buffer_size // ranks.size)
     if settings.backend == "compile" or settings.device not in ("cpu", "cuda"):
         raise UsageError(
             "Under torchrun, --backend is fused or torch, and --device is cpu or cuda without a number."
@@ -63,25 +77,23 @@ def own_settings(settings: Any, ranks: Ranks) -> Any:
             raise UsageError("Each rank needs a GPU of its own. Lower --nproc-per-node, or use --device cpu.")
         torch.cuda.set_device(gpu)
     seed = derive_seed(settings.seed, f"rank {ranks.rank}") if ranks.rank else settings.seed
-    return replace(settings, seed=seed, num_envs=settings.num_envs // ranks.size)
+    return replace(settings, seed=seed, **shares)
 
 
 @contextlib.contextmanager
 def made_algorithm(name: str, settings: Any, source: Any, ranks: Ranks) -> Iterator[Algorithm]:
     """The algorithm on its experience, which is closed after the block."""
-    if getattr(settings, "ray", None):
-        if not settings.workers or settings.num_envs % settings.workers:  # Only in a config that was edited.
-            raise UsageError(
-                "With ray, workers must be at least 1 and divide num_envs. Mend the run's config.toml."
-            )
+    experience: Any
+    if (steps_envs := algorithm_class(name).Experience is Envs) and settings.ray:
         share = replace(settings, workers=0, num_envs=settings.num_envs // settings.workers)
-        experience: Any = RayEnvs(
-            functools.partial(source.make_training_batch, share), source.interface, settings
-        )
-    elif ranks.size > 1:
-        experience = RankEnvs(source.make_training_batch(settings), source.interface, settings, ranks)
+        make_share = functools.partial(source.make_training_batch, share)
+        experience = source.with_goals(RayEnvs(make_share, source.interface, settings), settings)
+    elif steps_envs and ranks.size > 1:
+        batch = source.make_training_batch(settings)
+        experience = source.with_goals(RankEnvs(batch, source.interface, settings, ranks), settings, batch)
     else:
         experience = source.make_experience(settings)
+        experience._ranks = ranks
     try:
         with plain_torch():  # Again, since a simulator may have changed a default as it started.
             algorithm = algorithm_class(name)(settings, experience)
@@ -92,19 +104,24 @@ def made_algorithm(name: str, settings: Any, source: Any, ranks: Ranks) -> Itera
 
 
 def with_other_ranks(checkpoint: dict[str, Any], ranks: Ranks) -> dict[str, Any]:
-    """The checkpoint, with the envs and random streams of all ranks."""
+    """The checkpoint, with the envs, buffers and random streams of all ranks."""
     if ranks.size == 1:
         return checkpoint
-    own = {"experience": checkpoint["algorithm"]["experience"], "streams": checkpoint["streams"]}
-    return checkpoint | {"other_ranks": ranks.gather(own)[1:]}
+    own = {name: checkpoint["algorithm"][name] for name in _OF_EACH_RANK} | {"streams": checkpoint["streams"]}
+    return checkpoint | {"other_ranks": ranks.gather(own if ranks.rank else None)[1:]}
 
 
 def own_part(checkpoint: Mapping[str, Any], ranks: Ranks) -> tuple[Any, Any]:
-    """This rank's state of the algorithm, and its random streams. With another number of ranks, both are new."""
-    state, others = checkpoint["algorithm"], checkpoint.get("other_ranks", [])
-    if len(others) + 1 != ranks.size:
-        shared = {key: value for key, value in state["experience"].items() if key in ("frames", "changes")}
-        return state | {"experience": shared}, None
-    if not ranks.rank:
-        return state, checkpoint["streams"]
-    return state | {"experience": others[ranks.rank - 1]["experience"]}, others[ranks.rank - 1]["streams"]
+    """This rank's state of the algorithm, and its random streams.
+
+    With another number of ranks, its envs and streams are new, and it takes the buffer of one that was saved.
+    """
+    saved = [{"streams": checkpoint["streams"]}, *checkpoint.get("other_ranks", [])]
+    own = saved[ranks.rank % len(saved)]
+    state = checkpoint["algorithm"] | {name: own[name] for name in _OF_EACH_RANK if name in own}
+    if len(saved) == ranks.size:
+        return state, own["streams"]
+    lasting = {
+        key: each for key, each in state["experience"].items() if key in ("frames", "changes", "fingerprint")
+    }
+    return state | {"experience": lasting}, None

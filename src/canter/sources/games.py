@@ -54,7 +54,7 @@ class GameSource(Source):
             )
         if (workers := settings.workers) is None:
             most = min(usable_cores(), _MOST_DEFAULT_WORKERS, settings.num_envs // _LEAST_GAMES_PER_WORKER)
-            workers = most if most > 1 and settings.device == "cpu" else 0
+            workers = most if most > 1 and settings.device == "cpu" and not settings.ray else 0
         return dataclasses.replace(settings, workers=min(workers, settings.num_envs))
 
     def needs(self, settings: Any) -> Needs:

@@ -65,6 +65,12 @@ class Algorithm(ABC):
             act_and_learn_alike(getattr(self, "actors", None) or [self.actor])
         self._as_built = {name: value for name, value, _ in self._held() if isinstance(value, int | float)}
         if (ranks := self.experience._ranks).size > 1:
+            from canter.training.learner import Learner
+
+            if not any(isinstance(part, Learner) for _, part, _ in self._held()):
+                raise UsageError(
+                    f"Under torchrun, {type(self).__name__} needs a Learner, which averages gradients."
+                )
             self._load_weights(
                 ranks.led(lambda: {name: w.detach().cpu() for name, w in self._weights().items()})
             )

@@ -1,15 +1,17 @@
 """The replay buffer of a run, which holds steps as the env gave them and each image once."""
 
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from canter.core.record import Key, Record
 from canter.data import LazyTensorStorage, MultiStep, ReplayBuffer
-from canter.data.samplers.episodes import DONE, TRAJ_IDS
+from canter.data.samplers.episodes import DONE, TRAJ_IDS, ring_of
 
 _BYTES_BESIDE_FEATURES = 64  # The reward, the flags, the priority and the numbers of shared frames.
+_STEPS_AT_ONCE = 256
 _ONLY_FOR_EPISODES = (DONE, TRAJ_IDS, "gamma")
 
 
@@ -42,6 +44,19 @@ class StepBuffer(ReplayBuffer):
         for key in _ONLY_FOR_EPISODES if self._multi_step or hindsight else ():
             sample.pop(key, None)
         return experience._as_learned(sample)
+
+    def in_lanes(self, lanes: int) -> Iterator[Record]:
+        """Its steps as batches of that many rows, each env's after the other's. A few may be left over."""
+        oldest, size, capacity, before = ring_of(self.storage)
+        rows = (oldest + np.arange(size).reshape(-1, before).T.ravel()) % capacity
+        rows = rows[size % lanes :].reshape(lanes, -1)
+        for start in range(0, rows.shape[1], _STEPS_AT_ONCE):
+            own = rows[:, start : start + _STEPS_AT_ONCE]
+            steps = self.storage._gather(own.ravel())
+            if TRAJ_IDS in steps:  # Negative, so that no new step has the same.
+                ids = (steps[TRAJ_IDS].astype(np.int64) * before + own.ravel() % before) % 2**31
+                steps[TRAJ_IDS] = (-1 - ids).astype(np.int32)
+            yield {key: array.reshape(*own.shape, *array.shape[1:]) for key, array in steps.items()}
 
 
 def bytes_per_row(interface: Any) -> int:

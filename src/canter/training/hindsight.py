@@ -97,9 +97,9 @@ class Hindsight:
             )  # A crash stays one.
         # The normalisers must know these too: the env's own goals may all be alike, and never reached.
         if moments := envs._moments.get("observation"):
-            moments.update(now[: self._frames_per_update])
+            moments.update(np.concatenate(envs._ranks.stack(now[: self._frames_per_update])))
         if envs._by_peak and envs._scaler:
-            envs._scaler.allow_for(reward, terminated)
+            envs._scaler.allow_for(*map(envs._ranks.stack, (reward, terminated.astype(np.uint8))))
 
     def _rewards(self, following: np.ndarray, aiming: np.ndarray) -> np.ndarray:
         rewards = self._goals.apply("compute_reward", following, aiming).astype(np.float32)

@@ -14,6 +14,7 @@ from canter.data.samplers.episodes import DONE, TRAJ_IDS
 from canter.training.buffer import StepBuffer
 from canter.training.experience.envs import Envs
 from canter.training.hindsight import Hindsight
+from canter.training.networks.acting import random_actions
 from canter.training.settings.off_policy import ROUNDING
 
 _LEAST_PRIORITY = 1e-6
@@ -70,7 +71,9 @@ class Replay:
             self._warmup = envs.frames
         at_random = envs.frames < self._warmup and self._warms_up_at_random
         batch = envs._roll_out(options, self._act_at_random if at_random else None)
-        if batch is not self._batch or envs._restarts != self._restarts:
+        if not envs._rows_go_on:
+            self._steps = self._end_to_end(batch)
+        elif batch is not self._batch or envs._restarts != self._restarts:
             self._batch, self._restarts = batch, envs._restarts
             self._steps = {key: batch[source] for key, source in self._sources.items()}
             if self._looks_ahead:  # No return or goal may span episodes that were lost.
@@ -114,6 +117,22 @@ class Replay:
         size = max(saved["settings"]["max_size"], self._buffer.storage.max_size)
         self._allocate(size)
         self._buffer.load_state_dict(saved | {"settings": saved["settings"] | {"max_size": size}})
+        lanes = self._settings.num_envs if self._envs._rows_go_on else 1
+        if (
+            len(earlier := self._buffer) and earlier.storage._lanes != lanes
+        ):  # The run is now spread otherwise.
+            self._allocate(size)
+            for steps in earlier.in_lanes(lanes):
+                self._buffer.keep(steps)
+
+    def _end_to_end(self, batch: Record) -> Record:
+        """The batch's rollouts in one row, each as an episode of its own."""
+        envs, (rows, steps) = self._envs, batch[DONE].shape[:2]
+        kept = {key: batch[source] for key, source in self._sources.items()}
+        if self._looks_ahead:
+            ids = (envs.frames - steps * np.arange(rows)) % 2**31
+            kept[TRAJ_IDS] = ids.astype(np.int32)[:, None].repeat(steps, 1)
+        return {key: array.reshape(1, rows * steps, *array.shape[2:]) for key, array in kept.items()}
 
     def _allocate(self, size: int) -> None:
         settings = self._settings
@@ -132,9 +151,7 @@ class Replay:
 
     def _act_at_random(self, step: Record) -> Record:
         envs, hold = self._envs, self._settings.warmup_hold
-        shape, rng = (len(step["done"]), envs.interface.actions.size), envs.rng
+        rng = envs.rng
         if hold > 1:  # The same draws until the hold is over, and no state to save.
-            rng = np.random.default_rng([self._settings.seed, envs.frames // (hold * shape[0])])
-        if envs.interface.discrete:
-            return {"action": (rng.random(shape) + step.get("action_mask", 0)).argmax(1)}
-        return {"action": rng.uniform(-1, 1, shape).astype(np.float32)}
+            rng = np.random.default_rng([self._settings.seed, envs.frames // (hold * len(step["done"]))])
+        return random_actions(rng, step, envs.interface)

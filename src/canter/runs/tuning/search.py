@@ -32,7 +32,7 @@ _EVALUATIONS_OFFLINE = 5  # With no training episodes, they are all that pruning
 _BUDGETS = {
     "trials": Option("trials", int | None, None, "", {"at_least": 1, "below": _FIRST_FRESH_SEED / 2}),
     "minutes": Option("minutes", float | None, None, "", {"above": 0}),
-    "jobs": Option("jobs", int, 1, "", {"at_least": 1, "at_most": 1024}),
+    "jobs": Option("jobs", int | None, None, "", {"at_least": 1, "at_most": 1024}),
 }
 
 
@@ -44,7 +44,8 @@ def tune(
     trials: int | None = None,
     minutes: float | None = None,
     space: Location | Mapping[str, Any] | None = None,
-    jobs: int = 1,
+    jobs: int | None = None,
+    ray: str | None = None,
     out: Location | None = None,
     config: Location | None = None,
     network: Any = None,
@@ -60,15 +61,16 @@ def tune(
         trials: how many to have in all; 100 unless `minutes` is given.
         minutes: no trial begins once the study has lasted so long.
         space: a TOML file or a dict that gives some settings each a list of choices, or a `low` and a `high`.
-        jobs: how many trials run at once, each in a process with one thread.
+        jobs: how many trials run at once, each in a process with one thread. By default one, or two with `ray`.
+        ray: run them in that many Ray actors: "local", "auto" or a cluster's HOST:PORT.
         settings: are fixed in every trial, as are those of `config`. All else is as in `train`.
     """
     import_extra("optuna", "tune")
     trials, minutes, jobs = map(Option.read, _BUDGETS.values(), (trials, minutes, jobs))
-    if rank_count() > 1 or out == "":
-        raise UsageError(
-            "--out needs a path: got nothing." if out == "" else "tune cannot run under torchrun. Use --jobs."
-        )
+    for name in (name for name, value in (("out", out), ("ray", ray)) if value == ""):
+        raise UsageError(f"--{name} needs a value: got nothing.")
+    if rank_count() > 1:
+        raise UsageError("tune cannot run under torchrun. Use --jobs.")
     prepared = prepare(algorithm, env, config, network, settings)
     planned, fixed = prepared.config, prepared.named
     if not prepared.source.can_evaluate:
@@ -89,8 +91,8 @@ def tune(
         home, reporter = folder.path.absolute(), Reporter(progress)
         stack.callback(shutil.rmtree, scratch := home / ".trials", ignore_errors=True)
         scratch.mkdir(exist_ok=True)
-        keywords = _for_every_trial(prepared) | settings | {"config": config, "network": network}
-        crew = stack.enter_context(contextlib.closing(Crew(Trainer(algorithm, env, keywords, scratch), jobs)))
+        trainer = Trainer(algorithm, env, _for_every_trial(prepared), scratch)
+        crew = stack.enter_context(contextlib.closing(Crew(trainer, jobs or (2 if ray else 1), ray)))
         study = Study(home, searched, planned.settings.seed)
         reporter.note(
             f"Tuning {', '.join(searched.dimensions)} of {planned.algorithm} on {planned.env} in {folder.path}."
@@ -115,10 +117,14 @@ def tune(
 
 
 def _for_every_trial(prepared: Prepared) -> dict[str, Any]:
+    """They hold what a config file said, since a Ray actor's machine may lack the file."""
     settings, own = prepared.config.settings, {"threads": 1}
     if updates := getattr(settings, "updates", None):
         own["eval_every"] = max(updates // _EVALUATIONS_OFFLINE, 1)
-    return {name: value for name, value in own.items() if name not in prepared.named}
+    objects = {
+        name: each for name, each in vars(prepared.given).items() if each is not None and name != "env"
+    }
+    return own | prepared.named | objects
 
 
 def _search(study: Study, crew: Crew, trials: int | None, minutes: float | None, reporter: Reporter) -> Any:
@@ -149,6 +155,14 @@ def _described(outcome: Outcome, winner: Any) -> str:
     )
 
 
+def _keep(files: dict[str, bytes], folder: Path) -> None:
+    """The folder appears whole."""
+    (partial := folder.with_name(".partial")).mkdir(parents=True, exist_ok=True)
+    for name, content in files.items():
+        (partial / name).write_bytes(content)
+    partial.rename(folder)
+
+
 def _check(crew: Crew, folder: Path, sides: dict[str, dict[str, Any]], seed: int) -> list[dict[str, Any]]:
     """The best of many trials was partly lucky, so its own return would promise too much."""
     seeds = range(seed + _FIRST_FRESH_SEED, seed + _FIRST_FRESH_SEED + _FRESH_SEEDS)
@@ -158,11 +172,10 @@ def _check(crew: Crew, folder: Path, sides: dict[str, dict[str, Any]], seed: int
         for each in seeds
     ]
     runs = [RunFolder(os.fspath(job.out or "")) for job in jobs]
-    missing = [job for job, run in zip(jobs, runs, strict=True) if not run.read_summary()]
-    for job in missing:
-        shutil.rmtree(job.out or "", ignore_errors=True)  # What a killed study had begun.
-    for _ in crew.outcomes(iter(missing)):
-        pass
+    missing = [job for job, run in zip(jobs, runs, strict=True) if not run.path.exists()]
+    for outcome in crew.outcomes(iter(missing)):
+        if outcome.job.out and outcome.files:
+            _keep(outcome.files, outcome.job.out)
     returns = [run.read_summary().get("return") for run in runs]
     return [
         {"run": str(folder / side), "failed": own.count(None)}

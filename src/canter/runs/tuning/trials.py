@@ -1,14 +1,15 @@
-"""Runs trials, here or in worker processes that each serve many."""
+"""Runs trials, here or in worker processes or Ray actors that each serve many."""
 
 import contextlib
 import logging
 import statistics
 import tempfile
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from canter.collectors.actors import ActorPool
 from canter.core.errors import UsageError, import_extra
 from canter.core.pool import WorkerPool
 from canter.runs.launch import train
@@ -21,7 +22,7 @@ class Job(NamedTuple):
     number: int
     settings: dict[str, Any]
     rivals: list[Any] | None = None  # The finished trials, beside which it may be pruned.
-    out: Path | None = None  # By default its run is not kept.
+    out: Path | None = None  # Where its run is to be kept, if it is.
 
 
 class Outcome(NamedTuple):
@@ -31,6 +32,7 @@ class Outcome(NamedTuple):
     stages: dict[int, float]  # The mean return in each.
     score: float | None = None
     error: str | None = None
+    files: dict[str, bytes] | None = None  # Of a run that is kept: all but its checkpoints.
 
 
 class Trainer(NamedTuple):
@@ -39,7 +41,7 @@ class Trainer(NamedTuple):
     algorithm: Any
     env: Any
     keywords: dict[str, Any]
-    scratch: Path
+    scratch: Path | None  # By default the machine's own place for temporary files.
 
     def run(self, job: Job) -> Outcome:
         watcher = _Watcher(job.rivals)
@@ -47,14 +49,22 @@ class Trainer(NamedTuple):
             tempfile.TemporaryDirectory(dir=self.scratch) as folder,
             warnings.catch_warnings(action="ignore"),
         ):
-            keywords: Any = self.keywords | job.settings | {"out": job.out or folder, "progress": False}
+            keywords: Any = self.keywords | job.settings | {"out": folder, "progress": False}
             try:
                 agent = train(self.algorithm, self.env, callback=watcher, **keywords)
             except _PrunedError:
                 return Outcome(job, watcher.stages)
             except UsageError as error:
                 return Outcome(job, watcher.stages, error=str(error))
-        return Outcome(job, watcher.stages, agent.summary["return"])
+            kept = [path for path in Path(folder).glob("[!.]*") if job.out and path.is_file()]
+            files = {path.name: path.read_bytes() for path in kept}
+        return Outcome(job, watcher.stages, agent.summary["return"], files=files)
+
+    def set_seed(self, seed: int) -> None:
+        """A Ray actor that replaces another is given one, but each job has its own."""
+
+    def close(self) -> None:
+        pass
 
 
 class _PrunedError(BaseException):
@@ -89,24 +99,22 @@ class _Watcher:
 
 
 class Crew:
-    """`jobs` processes, which start when there is work for them. A lone job runs in this one."""
+    """`jobs` processes or Ray actors, which start when there is work for them. A lone job runs in this process."""
 
-    def __init__(self, trainer: Trainer, jobs: int) -> None:
-        self._trainer, self._jobs = trainer, jobs
-        self._pool: WorkerPool | None = None
+    def __init__(self, trainer: Trainer, jobs: int, ray: str | None) -> None:
+        self._trainer, self._jobs, self._ray = trainer, jobs, ray
+        self._pool: WorkerPool | ActorPool | None = None
 
     def outcomes(self, jobs: Iterator[Job]) -> Iterator[Outcome]:
         """A job is drawn only when a process is free for it, and so after the outcomes that came before."""
-        if self._jobs == 1:
+        if self._jobs == 1 and not self._ray:
             yield from map(self._trainer.run, jobs)
             return
         busy: list[int] = []
         while True:
             for index in (index for index in range(self._jobs) if index not in busy):
                 if (job := next(jobs, None)) is not None:
-                    self._pool = self._pool or WorkerPool(
-                        [_serving(self._trainer)] * self._jobs, timeout=None
-                    )
+                    self._pool = self._pool or self._started()
                     self._pool.send(index, "run", job)
                     busy.append(index)
             if not (busy and self._pool):
@@ -114,6 +122,11 @@ class Crew:
             index, outcome = self._pool.receive_first(busy)
             busy.remove(index)
             yield outcome
+
+    def _started(self) -> WorkerPool | ActorPool:
+        trainer = self._trainer._replace(scratch=None) if self._ray else self._trainer
+        makers = [lambda: trainer] * self._jobs
+        return ActorPool(makers, self._ray) if self._ray else WorkerPool(makers, timeout=None)
 
     def close(self) -> None:
         if self._pool:
@@ -129,7 +142,3 @@ def quiet_optuna() -> Iterator[None]:
         yield
     finally:
         logger.setLevel(level)
-
-
-def _serving(trainer: Trainer) -> Callable[[], Trainer]:
-    return lambda: trainer

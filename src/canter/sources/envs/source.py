@@ -172,10 +172,14 @@ class EnvSource(Source):
 
     def make_experience(self, settings: Any) -> Any:
         envs = Envs(batch := self.make_training_batch(settings), self.interface, settings)
+        return self.with_goals(envs, settings, batch)
+
+    def with_goals(self, envs: Envs, settings: Any, batch: EnvBase | None = None) -> Envs:
+        """With `--her`, `envs` get the rules of their `batch`'s first env, or of a spare one if that is elsewhere."""
         if not getattr(settings, "her", False):
             return envs
         try:
-            if settings.workers:
+            if settings.workers or batch is None:
                 with private_streams(), users_code(self._making):
                     envs._spare = self.make_raw()
                     envs._spare.reset()

@@ -47,6 +47,7 @@ class Stepping(Experience):
             self._collector.env._visit("_redo", list(self._changes), "collector" in state)
         if "collector" not in state:  # The envs were in Ray actors, or in another number of ranks.
             self._collector.env.set_seed(derive_seed(self._settings.seed, f"env at {self.frames}"))
+            self._restarts = self.frames  # More than it has been before.
             return
         restored = self._collector.load_state_dict(state["collector"])
         self._restarts = state["restarts"] + (not restored)
@@ -65,8 +66,9 @@ class Envs(Stepping):
     """The run's `--num-envs` envs, wherever they are stepped. They count episodes and keep the normalisers."""
 
     _loop: TightLoop | None = None
+    _rows_go_on = True  # Whether each row of a batch is the same env as in the batch before.
     _goals: Any = None  # With `--her`, the source sets the env's `Goals`.
-    _spare: Any = None  # The env that those ask, if the training envs are in workers.
+    _spare: Any = None  # The env that those ask, if the training envs are in other processes.
 
     def __init__(self, env: EnvBase, interface: Any, settings: Any) -> None:
         from canter.training.spaces.prepared import Normalize, prepared
@@ -173,5 +175,8 @@ class Envs(Stepping):
         super()._restore(state)
         if "infos" in state:
             self._infos.absorb(state["infos"])
+        self._redo_in_spare()
+
+    def _redo_in_spare(self) -> None:
         for change in self._changes if self._spare is not None else ():
             change(self._spare)

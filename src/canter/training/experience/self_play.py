@@ -1,4 +1,4 @@
-"""Self-play, in this process or in workers that play while it learns."""
+"""Self-play, in this process, or in workers or Ray actors that play while it learns."""
 
 import copy
 import functools
@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from canter.collectors.actors import ActorPool
 from canter.core.arrays import to_host
 from canter.core.pool import WorkerPool
 from canter.core.record import Record
@@ -22,7 +23,7 @@ class SelfPlay(Experience):
     """Games that a `BoardPolicy` plays against itself, and a `ReplayBuffer` of them. A frame is a position."""
 
     _unit, _evaluations = "position", 10
-    _workers: WorkerPool | None = None
+    _workers: WorkerPool | ActorPool | None = None
 
     def __init__(self, game: Game, settings: Any) -> None:
         super().__init__(Board.of(game), settings)
@@ -36,17 +37,21 @@ class SelfPlay(Experience):
         self._actor, settings, policy = actor, self._settings, copy.deepcopy(actor).cpu()
         shares = map(len, np.array_split(range(settings.num_envs), settings.workers or 1))
         tables = [(self._game, policy, settings, count, number) for number, count in enumerate(shares)]
+        makers = [functools.partial(Table.in_worker, *table) for table in tables]
         if settings.workers:
-            self._workers = WorkerPool([functools.partial(Table.in_worker, *table) for table in tables], None)
+            self._workers = ActorPool(makers, settings.ray) if settings.ray else WorkerPool(makers, None)
         else:
             self._table = Table(*tables[0])
 
     def start(self) -> None:
         """Begin a round with the weights as they are now. Any workers play it while this process goes on."""
         self._count(0)
-        self._send(
-            "play", {name: to_host(tensor).copy() for name, tensor in self._actor.state_dict().items()}
-        )
+        weights = self._actor.state_dict()
+        if isinstance(self._workers, ActorPool):  # Each machine then fetches them once.
+            self._workers.publish(weights)
+            self._send("play")
+        else:
+            self._send("play", {name: to_host(tensor).copy() for name, tensor in weights.items()})
 
     def finish(self) -> None:
         """Wait for the round, and keep its positions."""
@@ -85,7 +90,12 @@ class SelfPlay(Experience):
 
     def _drain_figures(self) -> dict[str, float]:
         lengths, self._lengths = self._lengths, []
-        return {"games": self._games} | ({"game_length": statistics.fmean(lengths)} if lengths else {})
+        replaced = {"actors_replaced": self._workers.replaced} if isinstance(self._workers, ActorPool) else {}
+        return (
+            {"games": self._games}
+            | replaced
+            | ({"game_length": statistics.fmean(lengths)} if lengths else {})
+        )
 
     def _state(self) -> dict[str, Any]:
         self._send("state_dict")

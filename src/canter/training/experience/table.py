@@ -32,9 +32,21 @@ class Table:
         threadpoolctl.threadpool_limits(1)
         return cls(*arguments)
 
-    def play(self, weights: dict[str, np.ndarray]) -> tuple[Record, list[int]]:
+    def take_weights(self, weights: dict[str, Any], version: int = 0) -> None:
+        self._policy.load_state_dict({name: torch.as_tensor(array) for name, array in weights.items()})
+
+    def set_seed(self, seed: int) -> None:
+        """For one that replaces a lost Ray actor, which would otherwise play that one's first games again."""
+        self._rng = np.random.default_rng(seed)
+        self._states, self._moves = self._openings(len(self._moves))
+
+    def close(self) -> None:
+        pass
+
+    def play(self, weights: dict[str, np.ndarray] | None = None) -> tuple[Record, list[int]]:
         """`rollout_steps` positions of each game with their targets, and the lengths of the games that ended."""
-        self._policy.load_state_dict({name: torch.from_numpy(array) for name, array in weights.items()})
+        if weights:
+            self.take_weights(weights)
         lengths: list[int] = []
         steps = [self._move(lengths) for _ in range(self._settings.rollout_steps)]
         played: Record = {key: np.stack([step[key] for step in steps]) for key in steps[0]}
@@ -55,7 +67,8 @@ class Table:
         if self._number >= len(tables):
             return
         state = tables[self._number]
-        self._moves, self._rng.bit_generator.state = [list(moves) for moves in state["moves"]], state["rng"]
+        saved = [list(moves) for moves in state["moves"]][: len(self._moves)]  # It may now have another share.
+        self._moves[: len(saved)], self._rng.bit_generator.state = saved, state["rng"]
         self._states = np.concatenate([replay(self._game, moves) for moves in self._moves])
 
     def _move(self, lengths: list[int]) -> Record:

@@ -88,6 +88,14 @@ class Acting:
         }
 
 
+def random_actions(rng: np.random.Generator, step: Record, interface: Any) -> Record:
+    """Legal ones, all equally likely."""
+    shape = len(step["done"]), interface.actions.size
+    if interface.discrete:
+        return {"action": (rng.random(shape) + step.get("action_mask", 0)).argmax(1)}
+    return {"action": rng.uniform(-1, 1, shape).astype(np.float32)}
+
+
 def _on_arrays(function: Callable[..., Record], actor: Any) -> Any:
     """Captured, unless convolutions or a GPU do the work."""
     from canter.capturing.pinned import OnArrays  # An agent that only acts needs no compiler.

@@ -8,10 +8,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from canter.core.record import FlatPolicy, Record
+from canter.core.record import Record
 from canter.core.spaces import walk_space
-from canter.core.specs.base import generator_from_torch
-from canter.training.networks.acting import Acting
 from canter.training.networks.actor import Actor
 from canter.training.spaces.features import OBSERVATION_CLIP, OBSERVATION_EPS
 from canter.training.spaces.interface import Interface, starts_in
@@ -78,7 +76,7 @@ class Policy(nn.Module):
 
     def _inputs(self, features: Record) -> Record:
         if self.normalizes:
-            standard = _standardized(features["observation"], self.mean, self.deviation)
+            standard = standardized(features["observation"], self.mean, self.deviation)
             features = features | {"observation": standard.float()}
         return {key: x.to(self._dtype) if x.is_floating_point() else x for key, x in features.items()}
 
@@ -99,16 +97,6 @@ class Policy(nn.Module):
         if self.actor.torso:
             self.actor.torso.dtype = self._dtype
         return self
-
-    def _flat_policy(self) -> FlatPolicy:
-        """How it explores in a collector, whose env gives `Features`."""
-        acting = Acting(self.actor, generator_from_torch())
-        if not self.normalizes:
-            return acting
-        mean, deviation = self.mean.numpy(), self.deviation.numpy()
-        return lambda step: acting(
-            step | {"observation": _standardized(step["observation"], mean, deviation).astype("f")}
-        )
 
     def decide(self, step: Record, explore: bool = False) -> Record:
         """The entries of `output_keys` for those of `input_keys`, with choices counted from 0."""
@@ -153,5 +141,5 @@ class TeamPolicy(nn.Module):
         self.groups: Any = nn.ModuleList(policies)
 
 
-def _standardized(observation: Any, mean: Any, deviation: Any) -> Any:
+def standardized(observation: Any, mean: Any, deviation: Any) -> Any:
     return ((observation - mean) / deviation).clip(-OBSERVATION_CLIP, OBSERVATION_CLIP)

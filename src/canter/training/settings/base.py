@@ -32,6 +32,9 @@ class RunSettings:
     adam_eps: float = setting(1e-8, "Adam's epsilon", above=0)
     max_grad_norm: float | None = setting(None, "clip the gradient to this norm", above=0, at_most=math.inf)
 
+    ray: str | None = setting(
+        None, "collect in --workers Ray actors (2 by default): local, auto or a cluster's HOST:PORT"
+    )
     device: str = setting("auto", "cpu, cuda, cuda:N or mps; auto takes a GPU for images and your own torso")
     backend: Literal["auto", "fused", "torch", "compile"] = setting(
         "auto", "how updates are computed; auto and fused replay them as captured machine code"

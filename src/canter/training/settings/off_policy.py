@@ -103,10 +103,16 @@ class OffPolicySettings(_ReplaySettings):
         return self
 
     def _implied(self) -> dict[str, Any]:
+        # A round trip to an actor takes milliseconds, and no goal is sought beyond its rollout.
+        implied: dict[str, Any] = {"rollout_steps": 128 if self.her else 32} if self.ray else {}
         if not self.her:
-            return {}
+            return implied
         # The deviation of rewards that the env has hardly ever paid is no scale for those of hindsight.
-        return {"n_step": 1} | ({} if self.normalize_rewards_by == "peak" else {"normalize_rewards": False})
+        return (
+            implied
+            | {"n_step": 1}
+            | ({} if self.normalize_rewards_by == "peak" else {"normalize_rewards": False})
+        )
 
     def _steps_per_batch(self) -> int:
         earning = math.ceil(1 / (self.updates_per_frame * self.num_envs) - ROUNDING)

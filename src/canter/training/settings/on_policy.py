@@ -26,13 +26,10 @@ class _PolicyGradientSettings(EnvSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class OnPolicySettings(_PolicyGradientSettings):
-    """For a policy gradient. An algorithm with these settings also trains with `--ray` and under torchrun."""
+    """For a policy gradient."""
 
     recurrent: bool = setting(False, "give the networks a GRU, for envs that need memory")
     memory_size: int = setting(64, "width of the GRU", at_least=1)
-    ray: str | None = setting(
-        None, "collect in --workers Ray actors (2 by default): local, auto or a cluster's HOST:PORT"
-    )
 
 
 @dataclass(frozen=True, kw_only=True)
