@@ -19,6 +19,9 @@ class Corridor(gymnasium.Env):
         self.length += by
         return self.length
 
+    def draw_limit(self):
+        self.limit = int(self.np_random.integers(4, 12))
+
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
         self.place, self.steps, self.end = float(self.np_random.integers(2)), 0, self.length

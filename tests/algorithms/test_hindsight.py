@@ -92,6 +92,11 @@ def test_it_resumes_exactly(train, settings):
     assert_same_run(canter.resume(part.run, progress=False).run, train("sac", BITS, **settings).run)
 
 
+def test_a_vector_of_goal_envs_is_asked_through_its_first(train):
+    agent = train("dqn", lambda: gymnasium.vector.SyncVectorEnv([BitFlipping] * 2), her=True, **REPLAY)
+    assert agent.summary["updates"] == 16
+
+
 class Ruleless(Clock):
     compute_reward = property()
 

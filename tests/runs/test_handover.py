@@ -143,6 +143,14 @@ def test_a_tables_own_bounds_are_carried_into_the_envs(train, tmp_path):
 
 
 @pytest.mark.slow
+def test_another_tables_bounds_do_not_rescale_the_actions(train, tmp_path):
+    origin = train("bc", file := log_of(tmp_path, "continuous"), updates=3000, lr=0.01)
+    with open(file, "a") as table:
+        table.write("0,0,10.5,0,9999\n")
+    assert error_of(train("bc", file, init_from=origin.run, updates=1, backend="fused"), "continuous") < 0.1
+
+
+@pytest.mark.slow
 def test_an_action_in_parts_becomes_one_choice(train):
     origin = train("ppo", Match, env_args={"act": "multi"}, frames=20_000)
     agent = train("dqn", Match, env_args={"act": "multi"}, init_from=origin.run, frames=50, backend="fused")

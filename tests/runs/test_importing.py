@@ -18,6 +18,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 import canter
 from canter import UsageError
 from canter.cli import main
+from tests.toy_applied import BitFlipping
 
 pytestmark = pytest.mark.filterwarnings("ignore:Further training goes on without")
 VECTOR, LOPSIDED = spaces.Box(-3, 3, (3,)), spaces.Box(np.float32([0, -5]), np.float32([0.5, 1]))
@@ -134,6 +135,25 @@ def test_the_command_takes_the_hyperparameters_and_names_what_it_leaves(tmp_path
         eval_episodes=1,
     )
     torch.testing.assert_close(further.policy.state_dict(), agent.policy.state_dict())
+
+
+def test_hindsight_and_the_replay_settings_are_carried_over(tmp_path):
+    arguments = {
+        "replay_buffer_class": sb3.HerReplayBuffer,
+        "learning_starts": 7,
+        "target_update_interval": 80,
+    }
+    saved(tmp_path, sb3.DQN, BitFlipping(), "MultiInputPolicy", arguments)
+    settings = canter.import_sb3(tmp_path / "model.zip", BitFlipping, out=tmp_path / "run").config.settings
+    assert (settings.her, settings.warmup_frames, settings.target_every) == (True, 7, 20)
+    renamed = spaces.Dict(dict.fromkeys("abc", spaces.MultiBinary(6)))
+    with pytest.raises(UsageError, match="it observes"):
+        canter.import_sb3(
+            tmp_path / "model.zip",
+            lambda: Drawn(renamed, spaces.Discrete(6)),
+            out=tmp_path / "other",
+            her=False,
+        )
 
 
 def test_a_model_under_vec_normalize_needs_its_statistics(tmp_path):

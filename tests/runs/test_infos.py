@@ -46,7 +46,8 @@ class Quiet(gymnasium.Wrapper):
     def step(self, action):
         *outcome, info = self.env.step(action)
         return *outcome, {"is_success": np.True_, "steps": np.array(info["steps"])} if outcome[2] else {
-            "steps": np.nan
+            "steps": np.nan,
+            "space": self.action_space,
         }
 
 

@@ -165,5 +165,7 @@ def test_a_run_of_the_first_release_has_values_too(name, tmp_path):
     run = shutil.copytree(Path(__file__).parent / "fixtures" / "format-1" / name, tmp_path / name)
     agent = canter.load(run)
     seen = agent.policy.interface.observation_space.sample()
+    canter.load(run).save(tmp_path / "copy")
+    assert canter.load(tmp_path / "copy").value(seen) == agent.value(seen)
     again = canter.resume(run, frames=agent._frames, progress=False)
     assert agent.value(seen) == pytest.approx(again.value(seen))

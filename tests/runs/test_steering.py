@@ -16,6 +16,7 @@ from tests.toy_teams import Cues
 def curriculum(row, run):
     row["length_now"] = max(run.call_env("lengthen", by=1))
     run.set_env_attr("wind", row["frames"] / 1024)
+    run.call_env("draw_limit")
 
 
 @pytest.mark.filterwarnings("error::canter.collectors.flat.EpisodesRestartedWarning")
@@ -148,6 +149,13 @@ def test_evaluations_are_in_the_eval_env(train, named):
     for run in [agent] if callable(named.get("eval_env")) else [agent, agent.run]:
         assert canter.evaluate(run, episodes=2, best=True)["info/costs/end"] == 5
         assert canter.evaluate(run, episodes=2, env_args={"length": 7})["info/costs/end"] == 7
+
+
+def test_naming_the_training_env_evaluates_in_the_training_task(train):
+    agent = train(
+        "a2c", CORRIDOR, **TINY | {"frames": 32}, env_args={"length": 4}, eval_env_args={"length": 5}
+    )
+    assert canter.evaluate(agent.run, env=CORRIDOR, episodes=1)["info/costs/end"] == 4
 
 
 def test_an_eval_env_with_other_spaces_is_refused_before_training(train, tmp_path):

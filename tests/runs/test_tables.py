@@ -11,8 +11,10 @@ from gymnasium import spaces
 import canter
 from canter import UsageError
 from canter.cli import main
+from canter.sources.tables.roles import Roles
 from tests.algorithms.building import built
 from tests.runs.applied import CORRIDOR, assert_same_run, until
+from tests.toy_applied import Corridor
 
 CLEAN = """episode,obs_0,obs_1,action,reward,terminated
 1,0,3,1,0.5,0
@@ -61,6 +63,7 @@ def interleaved(text):
         CLEAN.replace("\n1,", "\nMünchen,").replace("terminated", "done"),
         CLEAN.replace("\n", ',"a, b",0.1\n').replace('terminated,"a, b",0.1', "terminated,note,action_prob"),
         interleaved(CLEAN),
+        CLEAN.replace(",", "\t").replace("\n", "\tjobs 1,2\n").replace("terminated", "Is Terminal"),
     ],
 )
 def test_a_file_as_a_spreadsheet_saves_it_gives_the_same_steps(tmp_path, text):
@@ -99,6 +102,58 @@ def test_columns_may_be_named_and_next_observations_keep_every_row(tmp_path):
         (2, 1, 2, 3, 0),
         (5, 1, 4, 6, 0),
     ]
+
+
+@pytest.mark.parametrize(
+    ("header", "observed", "following"),
+    [
+        ("obs_queue,obs_next_job", [0, 1], None),
+        ("obs_a,obs_time_to_next,next_obs_time_to_next,next_obs_a", [0, 1], [3, 2]),
+        ("observation_a,observation_b,next_obs_b,next_obs_a", [0, 1], [3, 2]),
+        ("obs_next_1,obs_next_0,obs_1,obs_0", [3, 2], [1, 0]),
+    ],
+)
+def test_next_observations_are_paired_by_name(header, observed, following):
+    places = Roles({}).places([*header.split(","), "action"], "log.csv")
+    assert (places["observation"], places.get("next_observation")) == (observed, following)
+
+
+class Shop(Corridor):
+    observation_space = spaces.Dict({"stock": spaces.Box(0, 99, (1,)), "price": spaces.Box(0, 9, (1,))})
+
+    def reset(self, *, seed=None, options=None):
+        return {"stock": np.ones(1, "f"), "price": np.ones(1, "f")}, {}
+
+    def step(self, action):
+        return self.reset()[0], 0.0, True, False, {}
+
+
+def test_columns_fill_a_dicts_entries_by_name_though_gymnasium_sorts_those(train, tmp_path):
+    agent = train(
+        "bc", saved(tmp_path, "obs_stock,obs_price,action\n50,2,0\n70,4,1\n"), eval_env=Shop, **BRIEF
+    )
+    assert agent.policy.mean.tolist() == [3, 60]
+    with pytest.raises(
+        UsageError, match=r"do not line up with the env's entries, which are price \(1\), stock"
+    ):
+        train("bc", saved(tmp_path, "obs_stock,obs_cost,action\n50,2,0\n"), eval_env=Shop)
+
+
+@pytest.mark.parametrize(
+    ("text", "settings", "message"),
+    [
+        (
+            "obs;action;done;reward\n1.200;0;0;0\n950;1;1;0\n",
+            {},
+            r"1\.200 is read as a number with three decimals",
+        ),
+        ("obs,action,reward\n1,0,0\n2,1,0\n", {}, "all its rows are taken for one"),
+        (CLEAN.replace("\n", ",1\n").replace("ed,1", "ed,action_mask"), {"eval_env": CORRIDOR}, "go unused"),
+    ],
+)
+def test_what_may_be_meant_otherwise_is_said(train, tmp_path, text, settings, message):
+    with pytest.warns(UserWarning, match=message):
+        train("iql", saved(tmp_path, text), **BRIEF, **settings)
 
 
 def test_a_stack_of_frames_stays_in_its_episode(tmp_path):

@@ -17,7 +17,7 @@ def fake_wandb(monkeypatch, init):
 
 def client(log):
     config = types.SimpleNamespace(update=lambda *_, **__: None)
-    return types.SimpleNamespace(id="first", config=config, log=log, finish=lambda: None)
+    return types.SimpleNamespace(id="first", config=config, log=log, finish=lambda exit_code: None)
 
 
 def fail(*_, **__):

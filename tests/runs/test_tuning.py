@@ -1,5 +1,6 @@
 """`canter tune`, `canter compare`, and `eval` on a folder of seeds."""
 
+import dataclasses
 import json
 import shutil
 import subprocess
@@ -21,6 +22,7 @@ from canter.runs.catalogue import algorithm_class
 from canter.runs.config import RunConfig
 from canter.runs.tuning.space import search_space
 from tests.runs.applied import CORRIDOR, TINY, rows_of
+from tests.runs.test_infos import Quiet
 
 BRIEF = {
     "frames": 160,
@@ -33,26 +35,37 @@ BRIEF = {
 
 
 class Paid(gymnasium.Env):
-    """Every episode earns `pay`, so a study's results are known."""
+    """An episode earns its action."""
 
-    observation_space = action_space = gymnasium.spaces.Discrete(2)
-
-    def __init__(self, pay=0.0):
-        self.pay = pay
+    observation_space, action_space = gymnasium.spaces.Discrete(2), gymnasium.spaces.Discrete(14)
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
         return 0, {}
 
     def step(self, action):
-        if self.pay == 13:
-            raise UsageError("Unlucky.")
-        return 0, self.pay, True, False, {}
+        return 0, action, True, False, {}
 
 
-def tune(out, pays=(1, 2, 3), **options):
-    space = {"env-args": [{"pay": pay} for pay in pays], "lr": {"low": 1e-4, "high": 1e-2, "log": True}}
-    return canter.tune("a2c", Paid, out=out, space=space, progress=False, **BRIEF | options)
+class Stubborn(canter.algorithms.A2C):
+    """Always takes the action `pick`, so a study's results are known."""
+
+    @dataclasses.dataclass(frozen=True, kw_only=True)
+    class Settings(canter.algorithms.A2CSettings):
+        pick: int = 0
+
+    @classmethod
+    def make_actor(cls, settings, interface):
+        if settings.pick == 13:
+            raise RuntimeError("Unlucky.")
+        actor = super().make_actor(settings, interface)
+        actor.head[-1].bias.data[settings.pick] = 99
+        return actor
+
+
+def tune(out, picks=(1, 2, 3), **options):
+    space = {"pick": picks, "max-grad-norm": ["none", 1], "lr": {"low": 1e-4, "high": 1e-2, "log": True}}
+    return canter.tune(Stubborn, Paid, out=out, space=space, progress=False, **BRIEF | options)
 
 
 def trials_in(folder):
@@ -62,7 +75,7 @@ def trials_in(folder):
 
 def test_a_study_finds_the_best_prunes_the_worse_and_checks_on_fresh_seeds(tmp_path):
     result = tune(tmp_path, (1, 2, 3, 13), trials=14)
-    assert result["settings"]["env_args"] == {"pay": 3}
+    assert result["settings"]["pick"] == 3
     assert sum(result["trials"].values()) == 14
     assert min(result["trials"].values()) > 0
     assert all(
@@ -71,7 +84,7 @@ def test_a_study_finds_the_best_prunes_the_worse_and_checks_on_fresh_seeds(tmp_p
     assert (result["tuned"]["returns"], result["defaults"]["returns"]) == ([3] * 5, [0] * 5)
     assert [line["iqm"] for line in canter.compare(tmp_path)] == [3, 0]
 
-    agent = canter.train("a2c", Paid, config=result["config"], out=tmp_path / "again", progress=False)
+    agent = canter.train(Stubborn, Paid, config=result["config"], out=tmp_path / "again", progress=False)
     assert (agent.summary["return"], agent.config.settings.lr) == (3, result["settings"]["lr"])
     assert agent.summary["frames"] == 160
 
@@ -92,7 +105,7 @@ def test_a_study_is_taken_up_again_but_not_as_another(tmp_path):
 
 
 def test_a_study_whose_trials_all_fail_says_why(tmp_path):
-    with pytest.raises(UsageError, match=r"No trial has finished\. Unlucky"):
+    with pytest.raises(UsageError, match=r"No trial has finished\. RuntimeError: Unlucky"):
         tune(tmp_path, (13,))
     assert len(trials_in(tmp_path)) == 5
 
@@ -131,6 +144,7 @@ def test_a_killed_study_with_two_jobs_goes_on(tmp_path):
         ("hidden = { low = 8, high = 64 }", "give a list"),
         ("seed = [1, 2]", "cannot be searched"),
         ("frames = [1, 2]", "both fixed and in the space"),
+        ("env_args = [{ pay = 1 }]", "would change the task"),
         ("", "Nothing is left to tune"),
     ],
 )
@@ -189,6 +203,22 @@ def test_a_run_that_has_not_ended_puts_all_on_their_training_returns(runs, tmp_p
     (one,) = (line for line in canter.compare(copy) if len(line["runs"]) == 1)
     assert one["measure"] == "last tenth of training"
     assert one["iqm"] == pytest.approx(rows_of(copy / "quick" / "seed-0")[-1]["return"])
+
+
+def test_compare_tells_other_tasks_apart_and_no_word_of_success_is_none(train):
+    limits = {"a2c": 8, "reinforce": 1}
+    agents = [
+        train(name, CORRIDOR, **TINY, env_args={"limit": limit}, wrappers=[Quiet])
+        for name, limit in limits.items()
+    ]
+    lines = {line["label"]: line["success_rate"] for line in canter.compare(agents)}
+    assert lines == {"a2c, limit=8": agents[0].summary["return"], "reinforce, limit=1": 0}
+    assert (
+        canter.runs.loading._pooled(
+            [{"return": 0, "std": 0, "episodes": 1} | own for own in ({}, {"success_rate": 1})]
+        )["success_rate"]
+        == 0.5
+    )
 
 
 def test_eval_pools_a_folder_of_seeds(runs, capsys):

@@ -37,6 +37,8 @@ def test_a_callable_is_named_if_it_can_be_and_else_needed_again(train):
     for call in (canter.resume, canter.evaluate):
         with pytest.raises(UsageError, match="Pass them all again, as wrappers="):
             call(agent.run)
+    with pytest.raises(UsageError, match="Pass the same ones"):
+        canter.resume(agent.run, wrappers=[wrappers[0], f"{LIMIT}(2)"])
     assert canter.evaluate(agent, episodes=1, seed=1)["return"] == 100
     assert canter.resume(agent.run, wrappers=wrappers, progress=False).summary["return"] == 100
 

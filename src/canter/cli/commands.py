@@ -11,7 +11,7 @@ from typing import Any
 from canter.algorithms import _ABOUT_AUTO, _AUTO, _BUILT_IN
 from canter.cli.results import comparison_lines, evaluation_lines, tuning_lines
 from canter.core.errors import UsageError
-from canter.core.options import Option, flag, options_of, read_values
+from canter.core.options import Option, flag, options_of, read_options, read_values
 from canter.core.terminal import shell_word
 
 
@@ -89,12 +89,13 @@ def run_play(**options: Any) -> None:
     play(**options)
 
 
-def run_check(env: str, env_args: list[str]) -> None:
+def run_check(env: str, env_args: list[str], columns: list[str]) -> None:
     from canter.runs.checking import check
-    from canter.training import RunSettings
+    from canter.training import OfflineSettings
 
-    algorithm, lines = check(env, options_of(RunSettings)["env_args"].read(env_args))
-    words = [env, "--env-args", *env_args] if env_args else [env]
+    given = {"env_args": env_args, "columns": columns}
+    algorithm, lines = check(env, **read_options(OfflineSettings, given, "check"))
+    words = [env, *(word for name, own in given.items() if own for word in (flag(name), *own))]
     print(*lines, f"Next: canter train {algorithm} {' '.join(map(shell_word, words))}", sep="\n")
 
 
@@ -140,6 +141,8 @@ def _keywords(algorithm: str, settings: Mapping[str, list[str]]) -> dict[str, An
     values = dict(_flag_value(name, words, options) for name, words in settings.items())
     # What auto's flags may be depends on its choice. An unknown one might be a keyword of `train`.
     unread = {name: values.pop(name) for name in [*values] if algorithm == _AUTO and name in options}
+    for name in values.keys() & {"seeds", "config", "out"}:
+        raise UsageError(f"{flag(name)} is a flag of `canter train`, and not of this command.")
     return unread | read_values(options, values, algorithm)
 
 

@@ -17,13 +17,8 @@ _ENV_HELP = (
 _RUN_HELP = "a folder that `canter train` wrote"
 # These commands take any setting as a flag, after these two words.
 _WITH_SETTINGS = {"train": "ALGO ENV", "tune": "ALGO ENV", "import": "MODEL.zip ENV"}
-_ADDING_UP = (
-    "env_args",
-    "eval_env_args",
-    "columns",
-    "wrappers",
-    "track",
-)  # Of any other flag the last counts.
+# Of any other flag, the last one counts.
+_ADDING_UP = "env_args", "eval_env_args", "columns", "wrappers", "track"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -196,6 +191,9 @@ def _add_commands(subparsers: Any) -> None:
     check.add_argument("env", metavar="ENV", help=_ENV_HELP)
     check.add_argument(
         "--env-args", nargs="+", action="extend", default=[], metavar="KEY=VALUE", help="the env's arguments"
+    )
+    check.add_argument(
+        "--columns", nargs="+", action="extend", default=[], metavar="ROLE=NAME", help="those of a table"
     )
 
     listing = command("list", "show the algorithms, or the settings of one")

@@ -1,8 +1,6 @@
 """Calls the user's callback with each row of metrics, and with the live run if it asks for that."""
 
 import inspect
-import math
-import numbers
 import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -11,6 +9,7 @@ from canter.core.errors import UsageError
 from canter.core.process_streams import lent_streams
 from canter.core.ranks import Ranks
 from canter.envs.adapters.changes import Change, Refusal
+from canter.envs.adapters.infos import finite_number
 from canter.runs.agents.base import Agent
 
 Callback = Callable[..., object]
@@ -72,7 +71,7 @@ class Steering:
                 returned = self._call(shown)
         except StopIteration:
             returned = False
-        added = {name: _number(value) for name, value in shown.items() if name not in row}
+        added = {name: finite_number(value) for name, value in shown.items() if name not in row}
         saved = {name: value for name, value in added.items() if value is not None and isinstance(name, str)}
         if unsaved := added.keys() - saved.keys() - self._unsaved:
             self._unsaved |= unsaved
@@ -102,10 +101,3 @@ def _with_run(callback: Callback | None, run: LiveRun) -> Callable[[dict[str, An
     if next(iter(parameters)) == "run":
         return lambda row: callback(run, row)
     return lambda row: callback(row, run) if own.kind is own.POSITIONAL_ONLY else callback(row, run=run)
-
-
-def _number(value: Any) -> Any:
-    value = value.item() if getattr(value, "shape", None) in ((), (1,)) else value
-    if not (isinstance(value, numbers.Real) and math.isfinite(value)):
-        return None
-    return int(value) if isinstance(value, numbers.Integral) else float(value)

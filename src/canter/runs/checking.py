@@ -18,9 +18,11 @@ _RANDOM_GAMES = 20
 _WITHOUT_TRIAL = Reader("evaluate")  # The source's own would only warn.
 
 
-def check(env: str, env_args: Mapping[str, Any]) -> tuple[str, list[str]]:
+def check(
+    env: str, env_args: Mapping[str, Any], columns: Mapping[str, Any] | None = None
+) -> tuple[str, list[str]]:
     """The algorithm to start with, and what was found. A fault raises."""
-    settings = {"env_args": env_args, READER: _WITHOUT_TRIAL}
+    settings = {"env_args": env_args, "columns": columns or {}, READER: _WITHOUT_TRIAL}
     try:
         source = open_source(env, settings)
     except WrongFamilyError as error:

@@ -69,9 +69,10 @@ class Given:
             raise UsageError(
                 f"This run trains on {config.env}. To carry its agent over to {self.env}, train with --init-from."
             )
-        if self.wrappers is not None and len(_listed(self.wrappers)) != len(settings.get("wrappers", ())):
+        recorded = list(settings.get("wrappers", ()))
+        if self.wrappers is not None and [*map(wrapper_name, _listed(self.wrappers))] != recorded:
             raise UsageError(
-                f"This run has {len(settings.get('wrappers', ()))} wrappers. Pass the same ones."
+                f"This run's wrappers are {recorded}. Pass the same ones, or edit its config.toml."
             )
         if (self.eval_env is None) == (settings.get("eval_env") == PYTHON_CALLABLE):
             raise UsageError(

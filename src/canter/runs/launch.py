@@ -78,7 +78,9 @@ def train(
             with contextlib.chdir(home):
                 folders = folders or ranks.led(_create_folders, out, configs, seed_list is not None)
             with _locked(folder := folders[index], ranks):
-                reporter = _announce(own, folder, notes + source.reading(), progress, ranks)
+                reporter = _announce(
+                    own, folder, notes + source.reading() + built.experience._notes, progress, ranks
+                )
                 run = Run(own, folder, source, given, ranks)
                 agents.append(Training(built, run, reporter, callback, circumstances(own)).finish())
         notes = []
@@ -186,7 +188,7 @@ def _built(config: RunConfig, source: Source, network: Any, fresh: bool) -> Iter
         made_algorithm(config.algorithm, settings, source, ranks) as algorithm,
     ):
         if start:
-            start.begin(algorithm, source)
+            algorithm.experience._notes.append(start.begin(algorithm, source))
         yield algorithm
 
 

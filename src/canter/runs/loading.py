@@ -141,6 +141,8 @@ def evaluate(
 def _pooled(runs: list[dict[str, Any]]) -> dict[str, Any]:
     """Each has played equally many episodes."""
     names = dict.fromkeys(name for run in runs for name in run if name != "run")
+    if "success_rate" in names:  # An env may speak of success only where there is some.
+        runs = [run | {"success_rate": run.get("success_rate", 0.0)} for run in runs]
     means = {name: statistics.fmean(run[name] for run in runs if name in run) for name in names}
     variance = statistics.fmean(run["std"] ** 2 + (run["return"] - means["return"]) ** 2 for run in runs)
     return means | {"std": variance**0.5, "episodes": sum(run["episodes"] for run in runs), "runs": runs}

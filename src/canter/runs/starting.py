@@ -1,6 +1,7 @@
 """`--init-from`: a new run begins with what another has learned."""
 
 import contextlib
+import functools
 from typing import Any
 
 import numpy as np
@@ -14,17 +15,15 @@ from canter.runs.folder import LostCheckpointsError, RunFolder
 from canter.runs.inheriting import acts_in_one_env, is_same_algorithm
 from canter.runs.loading import load
 from canter.runs.teaching import MOST_EXAMPLES, Teacher, set_spread
+from canter.sources.tables.cells import is_table
 from canter.training import Envs
 from canter.training.algorithm import Algorithm
 from canter.training.handover import Handover
 
-_OF_MEANING = (
-    "activation",
-    "value_limit",
-)  # With another of these, weights would fit but compute something else.
-_LEAST_COUNT = (
-    10_000  # Of the observations that a normaliser stands for, so that the first new ones do not upset it.
-)
+# With another of these, weights would fit but compute something else.
+_OF_MEANING = "activation", "value_limit"
+# A normaliser stands for at least so many observations, so that the first new ones do not upset it.
+_LEAST_COUNT = 10_000
 
 
 class Start:
@@ -38,18 +37,34 @@ class Start:
             _read, self._folder
         )
 
-    def begin(self, algorithm: Algorithm, source: Any) -> None:
+    def begin(self, algorithm: Algorithm, source: Any) -> str:
+        """Returns a note on what was carried over."""
         ours, theirs = type(algorithm), algorithm_class(self._config.algorithm)
         can_teach = acts_in_one_env(ours) and acts_in_one_env(theirs)
-        if not can_teach or is_same_algorithm(ours, theirs):
+        self._network = getattr(algorithm.settings, "network", None)
+        if not can_teach or (is_same_algorithm(ours, theirs) and not self._would_rescale(algorithm)):
             self._take_all(algorithm)
             is_whole, was_copied = bool(self._checkpoint) or not can_teach, True
         else:
             was_copied = self._can_copy(algorithm)
             is_whole = was_copied and self._copy(algorithm) and ours.Experience is theirs.Experience
         self._checkpoint = self._policy = None  # The first maps a file, which its own run may want to delete.
-        if not is_whole:
-            self._hand_over(algorithm, source, was_copied, theirs)
+        if is_whole:
+            unused = " That needs no handover." * hasattr(algorithm.settings, "handover_frames")
+            return f"Starting from the networks of {self._folder.path}.{unused}"
+        held_for, unit = self._hand_over(algorithm, source, was_copied, theirs), ours.Experience._unit
+        how = "has the weights" if was_copied else "was taught the actions"
+        held = f" It is held near those for {held_for:,} {unit}s, which --handover-frames sets." * bool(
+            held_for
+        )
+        return f"The actor {how} of {self._folder.path}.{held}"
+
+    def _would_rescale(self, algorithm: Algorithm) -> bool:
+        """Bounds that were read off one table hardly ever are those of another."""
+        ours = algorithm.experience.interface
+        if self._frames is None or not (ours.from_data or is_table(self._config.env)):
+            return False
+        return ours.action_space != self._teacher.interface.action_space
 
     def _take_all(self, algorithm: Algorithm) -> None:
         if self._checkpoint:
@@ -65,8 +80,9 @@ class Start:
         sides = self._config.settings, algorithm.settings
         return [name for name in _OF_MEANING if len({getattr(side, name, None) for side in sides}) > 1]
 
-    def _teacher(self, algorithm: Algorithm) -> Any:
-        network = algorithm.settings.network if self._config.settings.network else None
+    @functools.cached_property
+    def _teacher(self) -> Any:
+        network = self._network if self._config.settings.network else None
         return self._ranks.led(lambda: load(self._folder.path, best=self._best, network=network).policy)
 
     def _can_copy(self, algorithm: Algorithm) -> bool:
@@ -77,7 +93,7 @@ class Start:
                 policy.interface.action_space,
                 {name: weight.shape for name, weight in policy.state_dict().items()},
             )
-            for policy in (self._teacher(algorithm), algorithm.experience._policy(algorithm))
+            for policy in (self._teacher, algorithm.experience._policy(algorithm))
         ]
         return outlines[0] == outlines[1] and not self._misread(algorithm)
 
@@ -86,14 +102,15 @@ class Start:
         with contextlib.suppress(UsageError):
             self._take_all(algorithm)
             return bool(self._checkpoint)
-        _take_policy(algorithm, self._teacher(algorithm).state_dict(), max(self._frames, _LEAST_COUNT))
+        _take_policy(algorithm, self._teacher.state_dict(), max(self._frames, _LEAST_COUNT))
         return False
 
-    def _hand_over(self, algorithm: Algorithm, source: Any, was_copied: bool, theirs: Any) -> None:
-        settings, experience, teacher = algorithm.settings, algorithm.experience, self._teacher(algorithm)
+    def _hand_over(self, algorithm: Algorithm, source: Any, was_copied: bool, theirs: Any) -> int:
+        """Returns for how long the actor is held."""
+        settings, experience, teacher = algorithm.settings, algorithm.experience, self._teacher
         if teacher.actor.memory or algorithm.actor.memory:
             if was_copied:
-                return
+                return 0
             raise UsageError(
                 "A recurrent policy goes only to another recurrent one of its size: use ppo, a2c or reinforce with "
                 "the saved run's --recurrent, --memory-size and --hidden."
@@ -103,7 +120,7 @@ class Start:
             set_spread(algorithm.actor, was_copied)
         held_for = min(settings.handover_frames, experience._length or settings.handover_frames)
         if was_copied and not held_for:
-            return
+            return 0
         is_dear = was_copied and isinstance(experience, Envs)  # Each example then costs a step of the env.
         count = min(held_for, MOST_EXAMPLES) if is_dear else MOST_EXAMPLES
         examples = self._ranks.led(
@@ -116,6 +133,7 @@ class Start:
             _take_torso(algorithm.actor, teacher.actor)
             handover.teach()
             _copy_to_targets(algorithm)
+        return settings.handover_frames
 
 
 def _read(origin: RunFolder) -> tuple[Any, ...]:

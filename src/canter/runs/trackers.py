@@ -20,7 +20,7 @@ class Tracker(Protocol):
 
     def log(self, figures: Mapping[str, Any], step: int | None) -> None: ...
 
-    def close(self) -> None: ...
+    def close(self, has_failed: bool = False) -> None: ...
 
 
 class TensorBoard:
@@ -41,7 +41,7 @@ class TensorBoard:
         for name, value in figures.items():
             self.client.add_scalar(name, value, step)
 
-    def close(self) -> None:
+    def close(self, has_failed: bool = False) -> None:
         self.client.close()
 
 
@@ -65,8 +65,8 @@ class WandB:
     def log(self, figures: Mapping[str, Any], step: int | None) -> None:
         self.client.log(dict(figures), step=step)
 
-    def close(self) -> None:
-        self.client.finish()
+    def close(self, has_failed: bool = False) -> None:
+        self.client.finish(exit_code=int(has_failed))
 
 
 class MLflow:
@@ -96,5 +96,5 @@ class MLflow:
         ]
         self.client.log_batch(self.id, metrics=metrics)
 
-    def close(self) -> None:
-        self.client.set_terminated(self.id)
+    def close(self, has_failed: bool = False) -> None:
+        self.client.set_terminated(self.id, "FAILED" if has_failed else "FINISHED")

@@ -34,9 +34,9 @@ class Tracking:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *error: object) -> None:
+    def __exit__(self, kind: Any, *error: object) -> None:
         for line in self._lines:
-            line.close()
+            line.close(has_failed=kind is not None and issubclass(kind, Exception))
 
     def _open(self, name: str, frames: int) -> Tracker:
         if name == "tensorboard":
@@ -65,7 +65,8 @@ class _Line:
         self._rows.put((row, frames))
         self._warn()
 
-    def close(self) -> None:
+    def close(self, has_failed: bool) -> None:
+        self._run_has_failed = has_failed
         self._rows.put(None)
         self._last_word = time.monotonic()
         while (
@@ -83,7 +84,7 @@ class _Line:
         if tracker := self._attempt(make):
             for arguments in iter(self._rows.get, None):
                 self._attempt(tracker.log, *arguments)
-            self._attempt(tracker.close)
+            self._attempt(tracker.close, self._run_has_failed)
 
     def _attempt(self, action: Callable[..., Any], *arguments: Any) -> Any:
         try:

@@ -172,7 +172,10 @@ class Training:
     @plain_torch()  # So that the envs it makes change no default for the training that follows.
     def evaluate(self, policy: Any) -> dict[str, Any]:
         settings = self._settings
-        return self.ranks.led(self._run.source.evaluate, policy, settings.eval_episodes, settings.seed)
+        figures = self.ranks.led(self._run.source.evaluate, policy, settings.eval_episodes, settings.seed)
+        # An env may speak of success only where there is some.
+        told = {"eval_success_rate", *["success_rate"] * (getattr(settings, "eval_env", None) is None)}
+        return {"success_rate": 0.0} | figures if told & self.position.scores.keys() else figures
 
     def restore(self, checkpoint: dict[str, Any]) -> None:
         state, streams = own_part(checkpoint, self.ranks)
@@ -231,6 +234,7 @@ class Training:
             "seconds": position.seconds,
         }
         row |= self._experience._drain_figures() | position.figures
+        position.scores |= {name: row[name] for name in _SCORES if name in row}
         if evaluates:
             self._require_finite_weights()
             policy = self._policy()
@@ -242,8 +246,8 @@ class Training:
             row |= {f"eval_{name}": each for name, each in scores.items()}
             row |= {name: figures[name] for name in figures if name not in (*scores, "std", "episodes")}
             self._keep_if_best(policy, score)
+            position.scores |= {name: row[name] for name in _SCORES if name in row}
             position.reached_target = self._settings.stop_at is not None and score >= self._settings.stop_at
-        position.scores |= {name: row[name] for name in _SCORES if name in row}
         self.ranks.led(self._folder.append_metrics, row)
         position.rows += 1
         return position.reached_target | self._callback_stops(row)

@@ -28,10 +28,8 @@ class Handover:
 
     def __init__(self, algorithm: Any, examples: Record | None = None) -> None:
         """`examples` are `Features` with the "action" to take. Without them, a `load_state_dict` must follow."""
-        self.experience, self.updates = (
-            algorithm.experience,
-            0,
-        )  # With `settings`, what a `Learner` asks of us.
+        # These three, and `schedule`, are what a `Learner` asks of its algorithm.
+        self.experience, self.updates = algorithm.experience, 0
         self.settings = replace(algorithm.settings, lr=_LR, adam_eps=1e-8, max_grad_norm=1.0)
         self._algorithm, self._advance, self._examples = algorithm, algorithm.advance, examples or {}
         self._rate, self._floor = _HOLDING_RATE, 0.0

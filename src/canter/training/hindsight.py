@@ -3,7 +3,7 @@
 import itertools
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,6 @@ from canter.core.jit import kernel
 from canter.core.record import Record
 from canter.core.spaces import walk_space
 from canter.data.samplers.episodes import DONE, TRAJ_IDS, ring_of
-from canter.envs.adapters.stacks import layers
 
 _RELABELLED = 0.8  # Four new goals for each real one, as in the paper.
 _FARTHEST_GOAL = 1000  # In steps. An episode may have no end.
@@ -23,10 +22,10 @@ _NEXT, _REWARD, _TERMINATED = ("next", "observation"), ("next", "reward"), ("nex
 
 
 class Goals:
-    """A goal env's own rules, on the columns `achieved` and `desired` of a vector observation."""
+    """The rules that one of a goal env's `layers` has, on the columns `achieved` and `desired` of a vector."""
 
-    def __init__(self, env: Any, interface: Any) -> None:
-        self.env, vectors = env, interface.features.vectors
+    def __init__(self, layers: Sequence[Any], interface: Any) -> None:
+        vectors = interface.features.vectors
         if not all(key in vectors for key in _GOALS) or len({vectors[key].size for key in _GOALS}) > 1:
             raise UsageError(
                 "--her needs a Dict observation with an achieved_goal and a desired_goal, two vectors of one "
@@ -38,7 +37,7 @@ class Goals:
         self._spaces = [dict(walk_space(interface.observation_space))[key,] for key in _GOALS]
         self._rules: dict[str, Callable[..., Any]] = {}
         for name in "compute_reward", "compute_terminated":
-            if owners := [layer for layer in layers(env) if hasattr(layer, name)]:
+            if owners := [layer for layer in layers if hasattr(layer, name)]:
                 self._rules[name] = getattr(owners[0], name)
         if "compute_reward" not in self._rules:
             raise UsageError(

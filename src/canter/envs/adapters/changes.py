@@ -2,7 +2,7 @@
 
 import inspect
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 from canter.core import snapshot
@@ -53,13 +53,23 @@ class Change(NamedTuple):
 
 
 class Backlog:
-    """The changes that a new env has missed. The last of them fell at these `times` in its running episode."""
+    """The changes that a new env has missed. The last of them fell at these `times` in its running episode.
 
-    def __init__(self, env: Any, changes: Sequence[Change], times: Sequence[int]) -> None:
-        self._env = env
-        self._due = deque(zip([-1] * (len(changes) - len(times)) + list(times), changes, strict=True))
+    `draws` has the state of the env's generator before each change that drew from it, by the change's number.
+    """
+
+    def __init__(
+        self, env: Any, changes: Sequence[Change], times: Sequence[int], draws: Mapping[int, Any]
+    ) -> None:
+        self._env, self._draws = env, draws
+        self._due = deque(
+            enumerate(zip([-1] * (len(changes) - len(times)) + list(times), changes, strict=True))
+        )
 
     def catch_up(self, time: float) -> None:
         """To just before that step of the episode, where −1 is its reset."""
-        while self._due and self._due[0][0] <= time:
-            self._due.popleft()[1](self._env)
+        while self._due and self._due[0][1][0] <= time:
+            number, (_, change) = self._due.popleft()
+            if number in self._draws:
+                self._env.unwrapped.np_random.bit_generator.state = self._draws[number]
+            change(self._env)

@@ -44,15 +44,29 @@ class GymList:
         longest = _LONGEST_ATARI_REPLAY if episode_start.is_atari(envs[0].unwrapped) else _LONGEST_REPLAY
         self._action_logs: list[deque[Record]] = [deque(maxlen=longest) for _ in envs]
         self.infos = EndedInfos(len(envs))
-        self._change_times: list[list[int]] = [
-            [] for _ in envs
-        ]  # The steps of each episode at which one fell.
+        # For each env: the steps of its episode at which a change fell, and the `draws` of a `Backlog`.
+        self._change_times: list[list[int]] = [[] for _ in envs]
+        self._change_draws: list[dict[int, Any]] = [{} for _ in envs]
+        self._changes_made = 0
         self.missed: Sequence[Change] = ()  # `load` makes them, each at its time.
 
     def change(self, change: Change) -> list[Any]:
-        for times, log in zip(self._change_times, self._action_logs, strict=True):
-            times.append(len(log))
-        return [change(env) for env in self.envs]
+        results = []
+        for row, env in enumerate(self.envs):
+            before = self._generator_state(row)
+            self._change_times[row].append(len(self._action_logs[row]))
+            results.append(change(env))
+            if before != self._generator_state(row):
+                self._change_draws[row][self._changes_made] = before
+        self._changes_made += 1
+        return results
+
+    def _generator_state(self, row: int) -> Any:
+        generator = self.envs[row].unwrapped.np_random
+        is_plain = isinstance(generator, np.random.Generator) and isinstance(
+            generator.bit_generator, np.random.PCG64
+        )
+        return generator.bit_generator.state if is_plain else None
 
     def seed(self, seed: int, static_seed: bool = False) -> int:
         *seeds, following = row_seeds(seed, len(self.envs) + 1, static_seed)
@@ -123,7 +137,7 @@ class GymList:
             raise UsageError(f"The state is not that of {len(self.envs)} Gymnasium envs like these.")
         lost: set[str] = set()
         restored = all([self._load_row(row, saved, lost) for row, saved in enumerate(state["rows"])])  # noqa: C419
-        self.missed = ()
+        self._changes_made, self.missed = len(self.missed), ()
         if restored:
             lasting_state.warn_of_loss(lost)
         return restored
@@ -132,8 +146,8 @@ class GymList:
         log, start = self._action_logs[row], self._starts[row]
         saved = {"now": snapshot.freeze(self._capture(row)), "started": start is not None}
         saved["lasting"] = lasting_state.save(self.envs[row])
-        if self._change_times[row]:
-            saved["change times"] = list(self._change_times[row])
+        if self._changes_made:
+            saved["changes"] = snapshot.freeze((self._change_times[row], self._change_draws[row]))
         if log and not lasting_state.has_normalizers(self.envs[row]):
             saved["reward"] = float(self._rewards[row])
         if start is None or len(log) == log.maxlen:
@@ -151,10 +165,11 @@ class GymList:
     def _load_row(self, row: int, saved: Mapping[str, Any], lost: set[str]) -> bool:
         """`lost` gains the names of what differs from the saved env although the episode was replayed."""
         self._starts[row] = None
-        backlog = Backlog(self.envs[row], self.missed, times := saved.get("change times", []))
+        times, draws = snapshot.thaw(saved["changes"]) if "changes" in saved else ([], {})
+        backlog = Backlog(self.envs[row], self.missed, times, draws)
         restored = self._replay(row, saved, backlog) if "start" in saved else not saved["started"]
         backlog.catch_up(np.inf)
-        self._change_times[row] = list(times)
+        self._change_times[row], self._change_draws[row] = times, draws
         episode_start.restore(self.envs[row], snapshot.thaw(saved["now"]))
         if "lasting" in saved:
             lost.update(lasting_state.load(self.envs[row], saved["lasting"]))

@@ -32,16 +32,23 @@ class EndedInfos:
         return kept or [[] for _ in range(self._rows)]
 
 
+def finite_number(value: Any) -> int | float | None:
+    """Also from an array or a tensor of one number. None for anything else."""
+    if getattr(value, "shape", None) in ((), (1,)) and hasattr(value, "item"):
+        value = value.item()
+    if not (isinstance(value, numbers.Real) and math.isfinite(value)):
+        return None
+    return int(value) if isinstance(value, numbers.Integral) else float(value)
+
+
 def _numbers_in(info: Any, prefix: str = "") -> Figures:
     """The finite ones. That under "b" in a dict under "a" is called "a/b"."""
     figures: Figures = {}
     for key, value in info.items() if isinstance(info, Mapping) else ():
         if key in _BOOKKEEPING:
             continue
-        if getattr(value, "shape", None) in ((), (1,)):
-            value = value.item()
-        if isinstance(value, numbers.Real) and math.isfinite(value):
-            figures[f"{prefix}{key}"] = float(value)
+        if (number := finite_number(value)) is not None:
+            figures[f"{prefix}{key}"] = float(number)
         figures |= _numbers_in(value, f"{prefix}{key}/")
     return figures
 

@@ -127,7 +127,8 @@ class Agent:
         settings = given.over(self._given).in_place(self.config.algorithm, self.config.settings)
         trained_in = self._given.env or self.config.env
         own, arguments = evaluated_in(trained_in, settings) or (trained_in, settings["env_args"])
-        if given.env is not None and not is_same_env(given.env, own):
+        names_the_first = isinstance(given.env, str) and settings.get("eval_env") is None
+        if given.env is not None and (names_the_first or not is_same_env(given.env, own)):
             own, arguments = given.env, self._arguments_of(given.env, own, arguments)
         arguments = merged(arguments, options_of(RunSettings)["env_args"].read(env_args or {}))
         settings |= {"env_args": arguments, "eval_env": None, "eval_env_args": {}}

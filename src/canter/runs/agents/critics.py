@@ -32,8 +32,7 @@ def critics_in_checkpoint(folder: RunFolder, config: RunConfig, frames: int) -> 
     for name in saved:
         scalers[name].moments.load_state_dict(state["normalizers"][name])
         scale = scalers[name].divisor
-    weights = {
-        name: weight.clone() for name, weight in state["networks"].items()
-    }  # The checkpoint is mapped.
+    # Copies, since the checkpoint maps its file.
+    weights = {name: weight.clone() for name, weight in state["networks"].items()}
     critic = "value" if any(name.startswith("value.") for name in weights) else "critic"
     return CriticWeights.of(weights, {"critic": critic, "critics": "critics"}, scale)

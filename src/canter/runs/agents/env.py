@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import os
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
@@ -93,6 +94,11 @@ class EnvAgent(Agent):
         ) is None:
             raise self._lacks("probability for each action", "ppo, a2c, reinforce, sac, iql and bc")
         return chances
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        with contextlib.suppress(UsageError):
+            self._estimates  # noqa: B018  It fetches critics that only a checkpoint holds.
+        super().save(path)
 
     @functools.cached_property
     def _estimates(self) -> Estimates:

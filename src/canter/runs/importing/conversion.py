@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from gymnasium.spaces import Dict
 
 from canter.core.errors import UsageError
 from canter.core.options import flag, options_of
@@ -30,6 +31,10 @@ _ON_POLICY |= {name: name for name in ("gae_lambda", "target_kl", "normalize_adv
 _OFF_POLICY = {name: name for name in ("batch_size", "buffer_size", "tau", "policy_delay", "target_entropy")}
 _OFF_POLICY |= {"n_steps": "n_step", "target_policy_noise": "policy_noise", "target_noise_clip": "noise_clip"}
 _OFF_POLICY |= {"exploration_rate": "initial_epsilon", "exploration_final_eps": "final_epsilon"}
+_OFF_POLICY |= {"learning_starts": "warmup_frames", "target_update_interval": "target_every"}
+_PLAIN = {"lr_schedule": "constant"} | dict.fromkeys(
+    ("dueling", "preset", "normalize_rewards", "action_mask"), False
+)
 _WITHOUT_LIKE = "clip_range_vf", "action_noise", "train_freq"
 _OF_THE_NETWORKS = (
     "hidden",
@@ -61,19 +66,23 @@ def import_sb3(
     moments, (own, left) = _read_statistics(saved, statistics), _settings_of(saved)
     own["normalize_observations"] = moments is not None
     config, source, given, _, _, ranks = prepare(saved.algorithm, env, None, None, own | settings, out)
-    _require_same_actions(saved, source.interface)  # type: ignore[attr-defined]
+    _require_same_spaces(saved, source.interface)  # type: ignore[attr-defined]
     folder, frames = RunFolder(out), int(saved.number("num_timesteps") or 0)
     with _built(config, source, None, fresh=True) as algorithm:
         load_weights(saved, algorithm)
         if moments is not None:
             _take_statistics(algorithm.experience._moments["observation"], moments, frames, statistics)
-        config = config.changed(
-            init_from=str(saved.path)
-        )  # So that a warm-up is the model's, and not at random.
+        # As after --init-from, a warm-up is then the model's own, and not at random.
+        config = config.changed(init_from=str(folder.path.absolute()))
         folder.create(config)
         with folder.locked():
             run = Run(config, folder, source, given, ranks)
             (training := Training(algorithm, run, Reporter(False), None, circumstances(config))).save()
+    if config.settings.frame_stack > 1:
+        message = (
+            "VecFrameStack starts an episode with zeros, and canter with copies of its first observation."
+        )
+        warnings.warn(f"{message} So the first actions of each may differ.", stacklevel=3)
     if left:
         warnings.warn(f"Further training goes on without the model's {', '.join(left)}.", stacklevel=3)
     return training.agent()
@@ -81,48 +90,47 @@ def import_sb3(
 
 def _settings_of(model: Model) -> tuple[dict[str, Any], list[str]]:
     """And the names of what they leave out."""
-    options, is_on_policy = (
-        options_of(algorithm_class(model.algorithm).Settings),
-        model.algorithm in ("ppo", "a2c"),
-    )
-    names = _ALIKE | (_ON_POLICY if is_on_policy else _OFF_POLICY)
+    options = options_of(algorithm_class(model.algorithm).Settings)
+    is_on_policy = model.algorithm in ("ppo", "a2c")
+    alike = _ALIKE | (_ON_POLICY if is_on_policy else _OFF_POLICY)
     names = {
         theirs: ours
-        for theirs, ours in names.items()
+        for theirs, ours in alike.items()
         if ours in options and model.data.get(theirs) is not None
     }
     settings: dict[str, Any] = {ours: model.number(theirs) for theirs, ours in names.items()}
-    left = [theirs for theirs, ours in names.items() if settings[ours] is None]
-    left += ["optimiser state", *(name for name in _WITHOUT_LIKE if model.data.get(name))] + [
-        "replay buffer"
-    ] * (not is_on_policy)
     hidden, critics_fit = hidden_widths(model)
+    left = [theirs for theirs, ours in names.items() if settings[ours] is None]
+    left += ["optimiser state", *(name for name in _WITHOUT_LIKE if model.data.get(name))]
+    left += [] if is_on_policy else ["gradient_steps", "replay buffer"]
     left += [] if critics_fit else ["critics, which are not as deep as its actor"]
-    fixed: dict[str, Any] = {
-        "hidden": hidden,
-        "activation": model.activation(),
-        "dueling": False,
-        "lr_schedule": "constant",
-    }
-    fixed |= {
-        "num_critics": len(critic_layers(model)),
-        "preset": False,
-        "normalize_rewards": False,
-        "action_mask": False,
-    }
-    if "minibatch_size" in settings:
-        settings["minibatch_size"] = min(
-            settings["minibatch_size"], settings["rollout_steps"] * settings.get("num_envs", 1)
-        )
-    if (log_alpha := model.log_alpha) is not None:
-        settings["alpha"] = math.exp(log_alpha)
-    elif model.algorithm == "sac" and (alpha := model.number("ent_coef")):
-        settings |= {"alpha": alpha, "fixed_alpha": True}
-    settings |= {name: value for name, value in fixed.items() if name in options}
-    return {name: value for name, value in settings.items() if value is not None}, left
+
+    settings |= _PLAIN | {"hidden": hidden, "activation": model.activation()}
+    settings["num_critics"] = len(critic_layers(model))
+    settings["her"] = "her_replay_buffer" in str(model.described("replay_buffer_class").get("__module__"))
+    if model.algorithm == "ppo":
+        batch = settings["rollout_steps"] * settings["num_envs"]
+        settings["minibatch_size"] = min(settings["minibatch_size"], batch)
+    elif model.algorithm == "dqn":  # Theirs counts frames, of which ours takes four for an update.
+        settings["target_every"] = max(settings["target_every"] // 4, 1)
+    elif model.log_alpha is not None:
+        settings["alpha"] = math.exp(model.log_alpha)
+    elif model.algorithm == "sac":
+        settings |= {"alpha": model.number("ent_coef"), "fixed_alpha": True}
+    elif model.algorithm == "td3":
+        settings["target_every"] = settings["policy_delay"]
+    return {name: value for name, value in settings.items() if name in options and value is not None}, left
 
 
-def _require_same_actions(model: Model, interface: Any) -> None:
+def _require_same_spaces(model: Model, interface: Any) -> None:
+    """The sizes are checked as the weights are loaded."""
+    entries, observed = (
+        str(model.described("observation_space").get("spaces", "")),
+        interface.observation_space,
+    )
+    places = [entries.find(repr(key)) for key in observed] if entries and isinstance(observed, Dict) else []
+    if -1 in places or places != sorted(places):
+        raise model.refusal(f"it observes {entries}, and this env gives {observed}")
     space = interface.action_space
     kind = str(model.described("action_space").get(":type:", type(space).__name__))
     fits = type(space).__name__ in kind.replace("'", ".").split(".")

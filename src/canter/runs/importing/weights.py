@@ -52,7 +52,7 @@ def load_weights(model: Model, algorithm: Any) -> None:
             raise model.refusal(
                 f"its network {verb} {theirs} numbers, which do not fit an env that observes "
                 f"{interface.observation_space} and takes {interface.action_space}. Give the env, the --wrappers and "
-                "the --env-args that it was trained with"
+                "the --env-args that it was trained with, and any VecFrameStack as --frame-stack"
             )
     if "log_std" in model.weights:  # Their mean is in the env's units, and ours between ±1.
         radius, centre = (torch.tensor(np.float32(each)) for each in interface.actions._stretch[:2])

@@ -8,7 +8,7 @@ import numpy as np
 
 from canter.core.errors import UsageError
 from canter.runs.reports.curves import middle_and_interval
-from canter.runs.reports.groups import Runs, grouped
+from canter.runs.reports.groups import Runs, grouped, judged_in
 
 _LAST_SHARE = 0.1
 
@@ -16,21 +16,25 @@ _LAST_SHARE = 0.1
 def compare(runs: Runs) -> list[dict[str, Any]]:
     """A dict for each set of runs that differ only in seed, with the best of each env first.
 
-    Each has the `env`, a `label`, its `runs`, their mean `frames` and `seconds`, each one's return in `returns`,
-    the interquartile mean `iqm` of those, and its 95% bootstrap interval from `low` to `high`. `measure` says what a
-    return is: "final evaluation", or "last tenth of training" for an env in which some run has not ended.
+    Each has the `env` that it is judged in, a `label`, its `runs`, their mean `frames` and `seconds`, each one's
+    return in `returns`, the interquartile mean `iqm` of those, and its 95% bootstrap interval from `low` to `high`.
+    `measure` says what a return is: "final evaluation", or "last tenth of training" where some run has not ended.
     """
     groups, table = grouped(runs), []
-    for env in dict.fromkeys(group.config.env for group in groups):
-        alike = [group for group in groups if group.config.env == env]
+    for env in dict.fromkeys(judged_in(group.config) for group in groups):
+        alike = [group for group in groups if judged_in(group.config) == env]
         rows = {folder: folder.read_metrics() for group in alike for folder in group.folders}
         finals = {folder: _final(folder.read_summary(), own) for folder, own in rows.items()}
         measure = "final evaluation"
         if not all(finals.values()):
             measure, finals = "last tenth of training", {folder: _late(own) for folder, own in rows.items()}
+        if any(
+            "success_rate" in final for final in finals.values()
+        ):  # Or else none of its episodes succeeded.
+            finals = {folder: final and {"success_rate": 0.0} | final for folder, final in finals.items()}
         for folder in (folder for folder, final in finals.items() if not final):
             raise UsageError(
-                f"{folder.path} has no return yet. Leave it out, or go on with `{folder.resume_command()}`."
+                f"{folder.path} has logged no return. Leave it out, or score it with `canter eval`."
             )
         lines: list[dict[str, Any]] = [
             {

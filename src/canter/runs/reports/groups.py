@@ -29,6 +29,7 @@ _IGNORED = (
     "track",
     "preset",
 )
+_OF_THE_TASK = "wrappers", "eval_env_args"
 _MOST_SETTINGS_IN_LABEL = 4
 
 
@@ -50,6 +51,11 @@ def grouped(runs: Runs) -> list[Group]:
         )
     configs = [config for config, _ in groups.values()]
     return [Group(config, _label(config, configs), folders) for config, folders in groups.values()]
+
+
+def judged_in(config: RunConfig) -> str:
+    named = getattr(config.settings, "eval_env", None)
+    return config.env if named in (None, PYTHON_CALLABLE) else str(named)
 
 
 def _folders(paths: Sequence[str | os.PathLike[str]]) -> list[RunFolder]:
@@ -94,7 +100,18 @@ def _label(config: RunConfig, configs: list[RunConfig]) -> str:
         if len(names) <= _MOST_SETTINGS_IN_LABEL or any(peer.get(name) != own[name] for peer in peers):
             shown.append(f"{name.removeprefix('env ')}={_brief(own[name])}")
             peers = [peer for peer in peers if peer.get(name) == own[name]]
-    return ", ".join([config.algorithm, *shown])
+    # Whatever their algorithms, runs on other tasks must not look alike.
+    rivals = [_settings(each) for each in configs if judged_in(each) == judged_in(config)]
+    for name in (name for name in own if name.startswith("env ") or name in _OF_THE_TASK):
+        label = f"{name.removeprefix('env ')}={_brief(own[name])}"
+        if (
+            own[name] not in ((), {})
+            and label not in shown
+            and any(each.get(name) != own[name] for each in rivals)
+        ):
+            shown.append(label)
+    is_mixed = len({each.env for each in configs if judged_in(each) == judged_in(config)}) > 1
+    return ", ".join([config.algorithm + f" on {config.env}" * is_mixed, *shown])
 
 
 def _brief(value: Any) -> str:

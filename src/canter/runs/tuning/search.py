@@ -1,8 +1,10 @@
 """Runs a study, and checks its winner."""
 
 import contextlib
+import json
 import os
 import shutil
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -85,7 +87,10 @@ def tune(
     )
     folder.make()
     with folder.locked(), quiet_optuna(), contextlib.ExitStack() as stack:
-        claim(folder, heading | {"objects": planned.objects, "settings": kept, "space": searched.dimensions})
+        spelled = {
+            name: json.dumps(bounds) for name, bounds in searched.dimensions.items()
+        }  # TOML has no None.
+        claim(folder, heading | {"objects": planned.objects, "settings": kept, "space": spelled})
         home, reporter = folder.path.absolute(), Reporter(progress)
         stack.callback(shutil.rmtree, scratch := home / ".trials", ignore_errors=True)
         scratch.mkdir(exist_ok=True)
@@ -122,10 +127,13 @@ def _for_every_trial(prepared: Prepared) -> dict[str, Any]:
 
 
 def _search(study: Study, crew: Crew, trials: int | None, minutes: float | None, reporter: Reporter) -> Any:
-    failures = 0
+    failures, said = 0, set[str]()
     for outcome in crew.outcomes(study.jobs(trials, minutes)):
         study.take(outcome)
         reporter.note(_described(outcome, study.winner()))
+        for message in (message for message in outcome.warnings if message not in said):
+            said.add(message)
+            warnings.warn(f"In trial {outcome.job.number}: {message}", stacklevel=2)
         failures += bool(outcome.error)
         if failures >= _FAILURES_TO_GIVE_UP and not study.winner():
             break
@@ -161,8 +169,11 @@ def _check(crew: Crew, folder: Path, sides: dict[str, dict[str, Any]], seed: int
     missing = [job for job, run in zip(jobs, runs, strict=True) if not run.read_summary()]
     for job in missing:
         shutil.rmtree(job.out or "", ignore_errors=True)  # What a killed study had begun.
-    for _ in crew.outcomes(iter(missing)):
-        pass
+    for earlier in (path for path in folder.glob("trial-*") if path.name not in sides):
+        shutil.rmtree(earlier)  # The winner from before the study was lengthened.
+    for outcome in crew.outcomes(iter(missing)):
+        if outcome.error:
+            warnings.warn(f"The run {outcome.job.out} failed. {outcome.error}", stacklevel=2)
     returns = [run.read_summary().get("return") for run in runs]
     return [
         {"run": str(folder / side), "failed": own.count(None)}

@@ -12,6 +12,7 @@ from canter.core.errors import UsageError
 from canter.core.options import Option, flag, options_of, read_values
 from canter.runs.catalogue import algorithm_class, built_in_ancestor
 from canter.runs.config import RunConfig, read_toml
+from canter.sources.base import is_same_env
 
 _FORMS = "a list of choices, or a range such as { low = 1e-4, high = 1e-2, log = true }"
 _NOT_SEARCHED = (
@@ -66,6 +67,12 @@ def search_space(config: RunConfig, fixed: Mapping[str, Any], given: Any) -> Spa
         raise UsageError(f"In {'space=' if isinstance(given, Mapping) else given}: {error}") from None
     for name in (name for name in dimensions if name in fixed):
         raise UsageError(f"{flag(name)} is both fixed and in the space. Keep one.")
+    judged_in = getattr(config.settings, "eval_env", None) or config.env
+    if "wrappers" in dimensions or ("env_args" in dimensions and is_same_env(judged_in, config.env)):
+        raise UsageError(
+            "The space would change the task by which trials are judged. It cannot hold wrappers, "
+            "and env_args only if --eval-env names another env."
+        )
     if len(dimensions) < len(table):
         raise UsageError("The space names a setting twice. Keep one.")
     if not dimensions:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from canter.core.errors import UsageError, import_extra
 from canter.core.pool import WorkerPool
 from canter.runs.launch import train
+from canter.sources.user_code import describe_error
 
 _STAGES = 10  # At the end of each such share of its length, a trial may be pruned.
 _STAGES_OF_GRACE, _TRIALS_OF_GRACE = 3, 5
@@ -31,6 +32,7 @@ class Outcome(NamedTuple):
     stages: dict[int, float]  # The mean return in each.
     score: float | None = None
     error: str | None = None
+    warnings: tuple[str, ...] = ()
 
 
 class Trainer(NamedTuple):
@@ -45,16 +47,17 @@ class Trainer(NamedTuple):
         watcher = _Watcher(job.rivals)
         with (
             tempfile.TemporaryDirectory(dir=self.scratch) as folder,
-            warnings.catch_warnings(action="ignore"),
+            warnings.catch_warnings(record=True) as caught,
         ):
             keywords: Any = self.keywords | job.settings | {"out": job.out or folder, "progress": False}
+            score, failure = None, None
             try:
-                agent = train(self.algorithm, self.env, callback=watcher, **keywords)
-            except _PrunedError:
-                return Outcome(job, watcher.stages)
-            except UsageError as error:
-                return Outcome(job, watcher.stages, error=str(error))
-        return Outcome(job, watcher.stages, agent.summary["return"])
+                with contextlib.suppress(_PrunedError):
+                    score = train(self.algorithm, self.env, callback=watcher, **keywords).summary["return"]
+            except Exception as error:  # Some settings may drive a simulator where it fails.
+                failure = str(error) if isinstance(error, UsageError) else describe_error(error)
+        said = tuple(str(each.message) for each in caught if issubclass(each.category, UserWarning))
+        return Outcome(job, watcher.stages, score, failure, said)
 
 
 class _PrunedError(BaseException):

@@ -117,6 +117,8 @@ def require_same_interface(interface: Interface, source: Any) -> None:
 
 
 def require_same_observations(interface: Interface, source: Any) -> None:
+    if interface.frame_stack != source.interface.frame_stack:
+        raise UsageError(f"The saved agent has --frame-stack {interface.frame_stack}. Leave the flag out.")
     if _outline(_with_room_of(interface, source)) != _outline(source.interface):
         raise UsageError(
             f"The agent observes {interface.observation_space}, "

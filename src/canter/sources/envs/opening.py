@@ -1,5 +1,6 @@
 """Opens what ENV names for an algorithm that acts in one env: envs, a Minari dataset or a table."""
 
+import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -13,10 +14,14 @@ from canter.sources.reader import Reader, reader_in
 from canter.sources.tables.cells import is_table
 from canter.sources.tables.steps import LoggedSteps
 
+_OTHER_TABLES = ".xlsx", ".xls", ".ods", ".gz", ".zip", ".txt", ".npy", ".feather", ".h5", ".hdf5", ".pkl"
+
 
 def open_source(env: Env, settings: Mapping[str, Any]) -> EnvSource:
     if is_table(env):
         return DatasetSource(_open_table(str(env), settings))
+    if isinstance(env, str) and env.lower().endswith(_OTHER_TABLES):
+        raise UsageError(f"canter reads a table as .csv, .tsv, .parquet or .npz. Save {env} as one of those.")
     if settings.get("columns"):
         raise UsageError(f"--columns is for a .csv, .parquet or .npz file, and ENV is {env}.")
     if isinstance(env, str) and env.partition(":")[0] == "minari":
@@ -37,11 +42,15 @@ def _open_table(path: str, settings: Mapping[str, Any]) -> Logged:
     steps, use_mask = LoggedSteps(path, settings.get("columns", {})), settings.get("action_mask", True)
     reader = replace(reader_in(settings), takes_parts=False)
     env = named and env_source(named, settings["eval_env_args"], use_mask, reader, settings["wrappers"])
+    interface = env.interface if env else steps.interface(use_mask, reader)
+    if use_mask and steps.has_mask and not interface.mask_key:
+        cause = f"{env.name} has no mask" if env else "its actions are no choices"
+        warnings.warn(f"The action_mask columns of {path} go unused, since {cause}.", stacklevel=2)
     return Logged(
         name=path,
         contents=steps.describe(),
         steps=steps.count,
-        interface=env.interface if env else steps.interface(use_mask, reader),
+        interface=interface,
         episodes=steps.episodes,
         env=env or None,
         obstacle="A table names no env.",

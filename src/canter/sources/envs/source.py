@@ -179,7 +179,7 @@ class EnvSource(Source):
                 with private_streams(), users_code(self._making):
                     envs._spare = self.make_raw()
                     envs._spare.reset()
-            envs._goals = Goals(envs._spare or habits.parts_of(batch)[0], self.interface)
+            envs._goals = Goals(habits.parts_of(envs._spare or batch), self.interface)
         except BaseException:
             envs._close()
             raise

@@ -15,6 +15,7 @@ from canter.core.errors import UsageError, import_extra
 
 SUFFIXES = (".csv", ".tsv", ".parquet", ".npz")
 _LINES_TO_SEARCH = 100
+_WITH_MARK = re.compile(r"[-+]?\d+([.,])\d+([eE][-+]?\d+)?")
 _TRUTHS = {"true": "1", "false": "0", "yes": "1", "no": "0"}
 
 
@@ -27,6 +28,7 @@ class Table:
 
     def __init__(self, path: Path, is_header: Callable[[Sequence[str]], bool]) -> None:
         self.path, self._decimal = path, "."
+        self._first_cells: list[tuple[str, ...]] = []  # By column, in a file whose decimal mark is in doubt.
         self._rows: Any  # Their numbers in a spreadsheet, or None.
         if not path.is_file():
             raise UsageError(f"There is no file {path}.")
@@ -55,8 +57,23 @@ class Table:
                 if cell is None or cell != cell
                 else f"holds {str(cell)!r}, which is no finite number"
             )
+            if _WITH_MARK.fullmatch(str(cell)):
+                fault += f" in a file whose decimal mark is {self._decimal!r}"
             raise self.refusal(index[0], place, f"{fault}. Put a number there, or remove the episode")
+        self._warn_of_thousands(place)
         return numbers
+
+    def _warn_of_thousands(self, place: int) -> None:
+        cells = [cell for each in self._first_cells[place : place + 1] for cell in each if cell.strip()]
+        marked = [cell for cell in cells if _WITH_MARK.fullmatch(cell)]
+        if 0 < len(marked) < len(cells) and all(
+            re.fullmatch(r"-?[1-9]\d{0,2}[.,]\d{3}", each) for each in marked
+        ):
+            warnings.warn(
+                f"In column {self.names[place]!r} of {self.path}, {marked[0]} is read as a number with three "
+                "decimals. If it means thousands, save the file without such separators.",
+                stacklevel=2,
+            )
 
     def labels(self, place: int) -> np.ndarray:
         """A number for each different cell, in the order in which they first appear."""
@@ -72,10 +89,7 @@ class Table:
     def _cells(self, place: int) -> np.ndarray:
         try:
             cells = np.atleast_1d(self._columns[place]())
-        except (
-            ValueError,
-            zipfile.BadZipFile,
-        ) as error:  # NumPy would have to unpickle it, or it is damaged.
+        except (ValueError, zipfile.BadZipFile) as error:
             raise UsageError(
                 f"In {self.path}, {self.names[place]!r} is no array of numbers: {error}."
             ) from None
@@ -99,9 +113,8 @@ class Table:
         return np.asarray(values, np.float64)[codes].reshape(cells.shape)
 
     def _read_arrays(self) -> tuple[list[str], list[Any], None]:
-        zipfile.ZipFile(
-            self.path
-        ).close()  # NumPy takes any other file for a pickle, and says to allow those.
+        # NumPy takes any file but a zip for a pickle, and advises to allow those.
+        zipfile.ZipFile(self.path).close()
         arrays = np.load(self.path, allow_pickle=False)
         return list(arrays), [lambda name=name: arrays[name] for name in arrays], None
 
@@ -115,7 +128,7 @@ class Table:
         with self.path.open(encoding="utf-8-sig") as file:
             lines = list(itertools.islice(file, _LINES_TO_SEARCH))
         readings = [
-            (number, separator, next(csv.reader([line], delimiter=separator, skipinitialspace=True)))
+            (number, separator, _cells_of(line, separator))
             for number, line in enumerate(lines, 1)
             if line.strip()
             for separator in [max(",;\t", key=line.count)]
@@ -123,8 +136,11 @@ class Table:
         if not readings:
             raise UsageError(f"{self.path} is empty.")
         header, separator, names = next((each for each in readings if is_header(each[2])), readings[0])
-        if separator != "," and re.search(r"\d,\d", "".join(lines[header:])):
-            self._decimal = ","
+        if separator != ",":
+            rows = [_cells_of(line, separator) for line in lines[header:]]
+            self._first_cells = list(itertools.zip_longest(*rows, fillvalue=""))
+            marks = [mark[1] for cells in rows for cell in cells if (mark := _WITH_MARK.fullmatch(cell))]
+            self._decimal = "," if marks.count(",") > marks.count(".") else "."
         with warnings.catch_warnings(action="ignore"):
             # Of a first row with too many cells, pandas would drop some.
             warnings.simplefilter("error", _pandas().errors.ParserWarning)
@@ -145,6 +161,10 @@ class Table:
 
 def is_table(env: Any) -> bool:
     return isinstance(env, str) and env.lower().endswith(SUFFIXES)
+
+
+def _cells_of(line: str, separator: str) -> list[str]:
+    return next(csv.reader([line], delimiter=separator, skipinitialspace=True))
 
 
 def _pandas() -> Any:

@@ -9,14 +9,14 @@ from canter.core.errors import UsageError, suggest
 
 # A column has the first role that its name fits.
 _NAMES = {
-    "next_observation": r"next_?obs.*|obs.*_next.*",
+    "next_observation": r"next_?obs.*",
     "observation": r"obs.*",
     "action_mask": r"action_?mask.*",
     "action": r"action(?!.*prob).*",
     "reward": r"rewards?",
-    "terminated": r"terminated|terminals?|terminations?",
-    "truncated": r"truncated|truncations?|timeouts?",
-    "done": r"dones?",
+    "terminated": r"(is_)?(terminated|terminals?|terminations?)",
+    "truncated": r"(is_)?(truncated|truncations?|timeouts?)",
+    "done": r"(is_)?dones?",
     "episode": r"episodes?|episode_ids?",
 }
 _SINGLE = ("reward", "terminated", "truncated", "done", "episode")
@@ -54,10 +54,8 @@ class Roles:
                 f"{file} has no {role} column: its columns are {listed(names)}. "
                 f"Start the name with {role}, or say --columns {role}=NAME,NAME."
             )
-        by_name = {_plain(name): place for place, name in free.items()}
-        paired = [by_name.get(f"next_{_plain(names[place])}", -1) for place in found["observation"]]
-        if -1 not in paired and "next_observation" not in self._named:
-            found["next_observation"] = paired
+        if "next_observation" not in self._named:
+            found |= _paired(found["observation"], free, names)
         for role, own in found.items():
             if len({_plain(names[place]) for place in own}) < len(own) or (role in _SINGLE and len(own) > 1):
                 raise UsageError(
@@ -82,6 +80,24 @@ def _plain(name: str) -> str:
 
 def _usual_role(name: str) -> str | None:
     return next((role for role, pattern in _NAMES.items() if re.fullmatch(pattern, _plain(name))), None)
+
+
+def bare(name: str) -> str:
+    """Without the word for its role: obs_stock, next_observation_stock and stock all name one thing."""
+    return re.sub(r"^(observations?|obs|actions?)[_./]?", "", _without_next(name))
+
+
+def _without_next(name: str) -> str:
+    return re.sub(r"^next_?|(?<=^obs)_next(?=_|$)|_next$", "", _plain(name), count=1)
+
+
+def _paired(observed: list[int], free: Mapping[int, str], names: Sequence[str]) -> dict[str, list[int]]:
+    """The observed columns and their next ones in the same order, if each has one that is named after it."""
+    following = {bare(name): place for place, name in free.items() if _without_next(name) != _plain(name)}
+    own = [place for place in observed if place not in following.values()]
+    paired = [following.get(bare(names[place]), -1) for place in own]
+    is_whole = own and -1 not in paired and {*observed} <= {*own, *paired}
+    return {"observation": own, "next_observation": paired} if is_whole else {}
 
 
 def _matches(name: str, wanted: str) -> bool:

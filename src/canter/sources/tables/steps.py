@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import re
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
@@ -16,7 +17,7 @@ from canter.core.record import Record
 from canter.core.spaces import SpaceCodec, assemble, walk_space
 from canter.sources.reader import Reader
 from canter.sources.tables.cells import Table
-from canter.sources.tables.roles import Roles, listed
+from canter.sources.tables.roles import Roles, bare, listed
 from canter.training.experience.dataset import Episode
 from canter.training.spaces.interface import Interface
 
@@ -42,6 +43,7 @@ class LoggedSteps:
                 f"Each array of {path} needs a row for each step, but their lengths are {lengths}."
             )
         self.count, self.has_rewards = max(lengths.values()), "reward" in self._places
+        self.has_mask = "action_mask" in self._places
         labels = self._single("episode")
         self._order = np.argsort(
             labels, kind="stable"
@@ -66,9 +68,11 @@ class LoggedSteps:
             spaces.Box(0, 255, shape, np.uint8) if is_picture else spaces.Box(-np.inf, np.inf, shape)
         )
         action_space = _space_of_actions(acted.reshape(self.count, -1).astype(np.float64))
-        masked = use_mask and "action_mask" in self._places and not isinstance(action_space, spaces.Box)
-        if masked and isinstance(action_space, spaces.Discrete):
-            action_space = spaces.Discrete(self._joined("action_mask")[0].size, start=action_space.start)
+        if (masked := use_mask and self.has_mask) and acted[0].size == 1:
+            action_space = spaces.Discrete(
+                self._joined("action_mask")[0].size, start=min(int(acted.min()), 0)
+            )
+        masked = masked and not isinstance(action_space, spaces.Box)
         interface = reader.read(
             Interface(observation_space, action_space, MASK if masked else None, from_data=True)
         )
@@ -93,6 +97,13 @@ class LoggedSteps:
                 logged[MASK] = following[MASK] | ends[:, None]
             following = logged
         elif needs_next:
+            if not self._places.keys() & {"episode", "terminated", "truncated", "done"}:
+                message = (
+                    f"No column of {self._table.path} ends an episode, so all its rows are taken for one."
+                )
+                warnings.warn(
+                    f"{message} Name any with --columns terminated=NAME or episode=NAME.", stacklevel=2
+                )
             kept = ~ends | terminated
             ends[:-1] |= ~kept[1:]
         if not kept.any():
@@ -110,7 +121,7 @@ class LoggedSteps:
             options = spaces.MultiBinary(interface.read_mask.size)
             seen[interface.mask_beside] = (
                 self._encoded("action_mask", options, SpaceCodec(options, MASK, True))[MASK]
-                if "action_mask" in self._places
+                if self.has_mask
                 else np.ones((self.count, *options.shape), bool)
             )
         return interface.features(seen)
@@ -129,7 +140,7 @@ class LoggedSteps:
         return action.clip(-1, 1)
 
     def _encoded(self, role: str, space: spaces.Space, codec: SpaceCodec) -> Record:
-        """The role's numbers fill the leaves of `space`, one after another."""
+        """The role's numbers fill the leaves of `space`, by their names or else one after another."""
         flat, leaves = self._joined(role).reshape(self.count, -1), dict[Any, Any](walk_space(space))
         ends = [0, *itertools.accumulate(math.prod(leaf.shape) for leaf in leaves.values())]
         places = [place for place in self._places[role] for _ in range(self._columns[place][0].size)]
@@ -139,7 +150,8 @@ class LoggedSteps:
                 f"The {role} in {self._table.path} has {len(places)} numbers ({names}), but {space} has "
                 f"{ends[-1]}. Name the right ones with --columns {role}=NAME,NAME."
             )
-        values = {}
+        order = _by_entry([self._table.names[place] for place in places], leaves, ends, self._table.path)
+        flat, places, values = flat[:, order], [places[each] for each in order], {}
         for (path, leaf), (start, end) in zip(leaves.items(), itertools.pairwise(ends), strict=True):
             part = flat[:, start:end]
             for row, column in np.argwhere(_is_outside(part, leaf))[:1]:
@@ -167,6 +179,28 @@ class LoggedSteps:
         for row in np.flatnonzero((column != 0) & (column != 1))[:1]:
             raise self._table.refusal(row, self._places[role][0], f"holds {column[row]:g}, not true or false")
         return column[self._order] != 0
+
+
+def _by_entry(names: list[str], leaves: dict[Any, Any], ends: list[int], file: Any) -> list[int]:
+    """The order in which columns of these names fill the leaves. Gymnasium sorts a Dict's keys, which few expect."""
+    keys = [bare("_".join(map(str, path))) if path and isinstance(path[0], str) else "" for path in leaves]
+    by_place = np.repeat(np.arange(len(keys)), np.diff(ends))
+
+    def owner(name: str) -> int:
+        fitting = [key for key in keys if key and re.fullmatch(rf"{re.escape(key)}([\W_\d].*)?", bare(name))]
+        return keys.index(max(fitting, key=len)) if fitting else -1
+
+    owners = np.array([owner(name) for name in names])
+    order = np.argsort(owners, kind="stable") if (owners >= 0).all() else np.arange(len(names))
+    if ((owners[order] >= 0) & (owners[order] != by_place)).any():
+        wanted = ", ".join(
+            f"{'.'.join(map(str, path))} ({size})" for path, size in zip(leaves, np.diff(ends), strict=True)
+        )
+        raise UsageError(
+            f"The columns {listed(names)} of {file} do not line up with the env's entries, which are {wanted}. "
+            "Name each column after its entry, or give them in that order with --columns."
+        )
+    return order.tolist()
 
 
 def _space_of_actions(acted: np.ndarray) -> spaces.Space:

@@ -43,6 +43,7 @@ class Experience:
         self._seconds = 0.0  # On that clock. The training loop sets it.
         self._moments: dict[str, RunningMoments] = {}  # The normalisers, which belong to what was learned.
         self._changes: list[Any] = []
+        self._notes: list[str] = []  # For the user, on how the run begins.
 
     @property
     def progress(self) -> float:
