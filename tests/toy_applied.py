@@ -8,7 +8,7 @@ from canter.envs import KernelEnv
 
 
 class Corridor(gymnasium.Env):
-    """Walk right to the end at `length`. A `wind` adds to each reward at once, and a new `length` counts from a reset."""
+    """Walk right to the end at `length`. A new `wind` blows at once, and a new `length` counts from a reset."""
 
     observation_space, action_space = spaces.Box(-99, 99, (2,)), spaces.Discrete(2)
 
@@ -18,6 +18,9 @@ class Corridor(gymnasium.Env):
     def lengthen(self, by=1):
         self.length += by
         return self.length
+
+    def draw_limit(self):
+        self.limit = int(self.np_random.integers(4, 12))
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)

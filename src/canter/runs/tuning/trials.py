@@ -13,6 +13,7 @@ from canter.collectors.actors import ActorPool
 from canter.core.errors import UsageError, import_extra
 from canter.core.pool import WorkerPool
 from canter.runs.launch import train
+from canter.sources.user_code import describe_error
 
 _STAGES = 10  # At the end of each such share of its length, a trial may be pruned.
 _STAGES_OF_GRACE, _TRIALS_OF_GRACE = 3, 5
@@ -32,6 +33,7 @@ class Outcome(NamedTuple):
     stages: dict[int, float]  # The mean return in each.
     score: float | None = None
     error: str | None = None
+    warnings: tuple[str, ...] = ()
     files: dict[str, bytes] | None = None  # Of a run that is kept: all but its checkpoints.
 
 
@@ -47,18 +49,19 @@ class Trainer(NamedTuple):
         watcher = _Watcher(job.rivals)
         with (
             tempfile.TemporaryDirectory(dir=self.scratch) as folder,
-            warnings.catch_warnings(action="ignore"),
+            warnings.catch_warnings(record=True) as caught,
         ):
             keywords: Any = self.keywords | job.settings | {"out": folder, "progress": False}
+            score, failure = None, None
             try:
-                agent = train(self.algorithm, self.env, callback=watcher, **keywords)
-            except _PrunedError:
-                return Outcome(job, watcher.stages)
-            except UsageError as error:
-                return Outcome(job, watcher.stages, error=str(error))
+                with contextlib.suppress(_PrunedError):
+                    score = train(self.algorithm, self.env, callback=watcher, **keywords).summary["return"]
+            except Exception as error:  # Some settings may drive a simulator where it fails.
+                failure = str(error) if isinstance(error, UsageError) else describe_error(error)
             kept = [path for path in Path(folder).glob("[!.]*") if job.out and path.is_file()]
             files = {path.name: path.read_bytes() for path in kept}
-        return Outcome(job, watcher.stages, agent.summary["return"], files=files)
+        said = tuple(str(each.message) for each in caught if issubclass(each.category, UserWarning))
+        return Outcome(job, watcher.stages, score, failure, said, files)
 
     def set_seed(self, seed: int) -> None:
         """A Ray actor that replaces another is given one, but each job has its own."""
