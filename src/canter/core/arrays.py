@@ -1,5 +1,6 @@
 """The few operations that NumPy and torch spell differently."""
 
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ _SHARED_NAMES = (
 )
 NUMPY_DTYPES = {getattr(torch, name): np.dtype(name) for name in _SHARED_NAMES.split()}
 TORCH_DTYPES = {dtype: torch_dtype for torch_dtype, dtype in NUMPY_DTYPES.items()}
+_ON_DEVICES: dict[Any, torch.Tensor] = {}
 
 
 def numpy_dtype(dtype: torch.dtype) -> np.dtype:
@@ -52,6 +54,25 @@ def exactly_as(rows: np.ndarray, dtype: Any, key: Key) -> np.ndarray:
 def like(array: Array, other: Array) -> Array:
     """`array` in the library, and on the device, of `other`."""
     return to_host(array) if isinstance(other, np.ndarray) else to_tensor(array).to(other.device)
+
+
+def constant_like(array: np.ndarray, other: Array) -> Array:
+    """`like`, for an array that never changes, and so goes to a device only once."""
+    if isinstance(other, np.ndarray) or other.is_cpu:
+        return like(array, other)
+    if (key := (id(array), other.device)) not in _ON_DEVICES:
+        narrow = array.dtype == np.float64 and not has_float64(other.device)
+        _ON_DEVICES[key] = like(array.astype(np.float32) if narrow else array, other)
+        weakref.finalize(array, _ON_DEVICES.pop, key)
+    return _ON_DEVICES[key]
+
+
+def has_float64(device: torch.device) -> bool:
+    try:
+        torch.empty(0, dtype=torch.float64, device=device)
+    except (TypeError, RuntimeError):
+        return False
+    return True
 
 
 def zeros(shape: Sequence[int], example: Array) -> Array:

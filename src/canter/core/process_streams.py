@@ -15,6 +15,7 @@ from canter.core.seeding import derive_seed
 _OF_A_WORKER = ("python", "numpy", "torch")
 # The streams serve one thread at a time. The next one waits inside the gate, so that it cannot be overtaken.
 _gate, _in_use = threading.Lock(), threading.Lock()
+_devices: dict[str, Any] = {}  # torch's module for each kind that a run has used.
 
 
 class _Turn(threading.local):
@@ -29,10 +30,31 @@ def fresh_seeds(count: int) -> list[int]:
     return torch.randint(2**62, (count,), device="cpu").tolist()
 
 
-def seed_process(seed: int, python_label: str = "random") -> None:
+def seed_process(seed: int) -> None:
+    """For a worker, whose streams are nobody else's."""
+    _seed(seed, "random")
+    torch.manual_seed(derive_seed(seed, "torch"))
+
+
+def include_device(device: Any) -> None:
+    """From now on, that kind of device's generator is seeded, saved and put back with the others."""
+    if (kind := torch.device(device).type) != "cpu" and hasattr(
+        module := torch.get_device_module(kind), "get_rng_state"
+    ):
+        _devices[kind] = module
+
+
+def _seed(seed: int, python_label: str) -> None:
+    """Not by `torch.manual_seed`, which would also replace the seeds of devices that we do not put back."""
     random.seed(derive_seed(seed, python_label))
     np.random.seed(derive_seed(seed, "numpy"))
-    torch.manual_seed(derive_seed(seed, "torch"))
+    torch.default_generator.manual_seed(derive_seed(seed, "torch"))
+    for module in _devices_in_use().values():
+        getattr(module, "manual_seed_all", getattr(module, "manual_seed", int))(derive_seed(seed, "torch"))
+
+
+def _devices_in_use() -> dict[str, Any]:
+    return _devices | ({"cuda": torch.cuda} if torch.cuda.is_initialized() else {})
 
 
 def save_streams() -> dict[str, Any]:
@@ -40,7 +62,9 @@ def save_streams() -> dict[str, Any]:
         "python": random.getstate(),
         "numpy": np.random.get_state(legacy=False),
         "torch": torch.get_rng_state(),
-        "cuda": torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else [],
+    } | {
+        kind: module.get_rng_state_all() if kind == "cuda" else module.get_rng_state()
+        for kind, module in _devices_in_use().items()
     }
 
 
@@ -50,6 +74,8 @@ def load_streams(state: dict[str, Any]) -> None:
     torch.set_rng_state(state["torch"])
     if state.get("cuda") and torch.cuda.is_available():
         torch.cuda.set_rng_state_all(state["cuda"][: torch.cuda.device_count()])
+    for kind in (state.keys() & _devices.keys()) - {"cuda"}:
+        _devices[kind].set_rng_state(state[kind])
 
 
 @contextlib.contextmanager
@@ -62,7 +88,7 @@ def private_streams(seed: int | None = None) -> Iterator[None]:
         outer = save_streams()
         try:
             if seed is not None:
-                seed_process(seed, python_label="python")
+                _seed(seed, "python")
             yield
         finally:
             load_streams(outer)

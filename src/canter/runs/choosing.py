@@ -82,6 +82,7 @@ def choose_settings(algorithm: str, source: Any, given: Mapping[str, Any]) -> di
     # Side by side, envs share one call of the network. That pays where the env is cheap beside it.
     wanted = math.ceil(1 / rate) if is_free else 4 if interface.has_images else 1
     envs = max(min(wanted, frames // (_EPISODES_OF_EACH_ENV * limit)), given.get("workers", 0), 1)
+    envs = max(envs, source.rows_per_env)
     chosen = {"preset": False, "num_envs": envs, "updates_per_frame": rate}
     chosen["warmup_frames"] = min(max(3 * limit, plain.warmup_frames), frames // 5)
     if interface.discrete and _time_limit(source) >= _USUAL_TIME_LIMIT:  # Its end may be far away.
@@ -95,7 +96,11 @@ def explanation(choice: Choice, settings: Any, source: Any) -> str:
     text = f"auto chose {choice.algorithm}, since {choice.reason}."
     if choice.algorithm != "stride":
         return text
-    cost = "compiled, so frames are cheap" if _is_free(source, settings.workers) else "stepped in Python"
+    cost = (
+        "compiled or batched, so frames are cheap"
+        if _is_free(source, settings.workers)
+        else "stepped in Python"
+    )
     if source.interface.has_images:
         cost = "seen through images"
     limit = f"at most {source.time_limit:,} steps" if _time_limit(source) else "no known limit"
@@ -146,7 +151,9 @@ def _is_logged(env: Env) -> bool:
 
 
 def _is_free(source: EnvSource, workers: Any) -> bool:
-    return source.is_compiled and not workers and not source.interface.has_images
+    return (
+        (source.is_compiled or source.device is not None) and not workers and not source.interface.has_images
+    )
 
 
 def _time_limit(source: EnvSource) -> int:

@@ -36,3 +36,14 @@ def isolated_run() -> Iterator[None]:
         stack.enter_context(terminations_as_interrupts())
         stack.enter_context(plain_torch())
         yield
+
+
+@contextlib.contextmanager
+def repeatable_convolutions() -> Iterator[None]:
+    """cuDNN would otherwise choose its kernels by the clock, and some of them sum in any order."""
+    cudnn = torch.backends.cudnn
+    before, (cudnn.deterministic, cudnn.benchmark) = (cudnn.deterministic, cudnn.benchmark), (True, False)
+    try:
+        yield
+    finally:
+        cudnn.deterministic, cudnn.benchmark = before

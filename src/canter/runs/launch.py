@@ -9,7 +9,7 @@ from typing import Any
 from canter.core.errors import UsageError
 from canter.core.jit import load_compiler
 from canter.core.options import options_of
-from canter.core.process_streams import private_streams
+from canter.core.process_streams import include_device, private_streams
 from canter.core.ranks import Ranks, joined_ranks
 from canter.core.threads import limited_threads, usable_cores
 from canter.runs.agents.base import Agent
@@ -19,7 +19,7 @@ from canter.runs.config import RunConfig
 from canter.runs.edits import Edits, stored_settings
 from canter.runs.folder import RunFolder
 from canter.runs.given import Given
-from canter.runs.isolation import isolated_run
+from canter.runs.isolation import isolated_run, repeatable_convolutions
 from canter.runs.loading import agent_class, with_network
 from canter.runs.objects import arguments_for, bound_arguments
 from canter.runs.planning import fit_to_this_machine
@@ -179,12 +179,14 @@ def _built(config: RunConfig, source: Source, network: Any, fresh: bool) -> Iter
     settings = with_network(own_settings(config.settings, ranks), network)
     start = Start(settings.init_from, ranks) if fresh and settings.init_from is not None else None
     load_compiler()
+    include_device(settings.device)
     if fresh:
         source.fit_to_network(getattr(settings, "network", None))
     with (
         same_directory(),
         private_streams(settings.seed),
         limited_threads(settings.threads),
+        repeatable_convolutions(),
         made_algorithm(config.algorithm, settings, source, ranks) as algorithm,
     ):
         if start:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from canter.core.errors import DivergedError, UsageError
 from canter.core.process_streams import load_streams, save_streams
 from canter.core.ranks import Ranks
+from canter.core.transfers import download
 from canter.runs.agents.base import Agent
 from canter.runs.callbacks import Callback, LiveRun, Steering
 from canter.runs.config import RunConfig
@@ -80,6 +81,7 @@ class Training:
         )
         self._next_save, self._saved_frames, self._next_evaluation = math.inf, -1, 0.0
         self._circumstances = dict(circumstances)  # Further entries of each checkpoint.
+        self._unread: dict[str, Any] = {}
         self.policy_frames = 0  # Of the policy on disk, which one that has trained less never replaces.
 
     @property
@@ -233,7 +235,9 @@ class Training:
             "updates": algorithm.updates,
             "seconds": position.seconds,
         }
-        row |= self._experience._drain_figures() | position.figures
+        row |= self._experience._drain_figures()
+        self._read_figures()
+        row |= position.figures
         position.scores |= {name: row[name] for name in _SCORES if name in row}
         if evaluates:
             self._require_finite_weights()
@@ -299,6 +303,7 @@ class Training:
         start = time.perf_counter()
         if self.frames == self._saved_frames:
             return
+        self._read_figures()
         self._require_finite_weights()
         state = {
             "algorithm": self.algorithm._state(),
@@ -332,8 +337,20 @@ class Training:
             raise UsageError(
                 f"{type(self.algorithm).__name__}.advance must take a batch from self.experience."
             )
+        self._keep_figures(figures)
+
+    def _read_figures(self) -> None:
+        """Those that lie on a device, in one go."""
+        if unread := self._unread:
+            self._unread = {}
+            self._keep_figures(download({name: value.float() for name, value in unread.items()}))
+
+    def _keep_figures(self, figures: Mapping[Any, Any]) -> None:
         kept = self.position.figures
         for name, value in figures.items() if figures else ():
+            if type(value) is not float and not getattr(value, "is_cpu", True):
+                self._unread[name] = value
+                continue
             kept[name] = value = float(value)
             if value - value:  # It is infinite, or NaN.
                 raise self._diverged(f"{name} is {value}")

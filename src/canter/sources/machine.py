@@ -53,6 +53,11 @@ def choose_device(name: str, wants_gpu: bool) -> str:
 
 
 def is_available(device: torch.device) -> bool:
-    if device.type == "cuda":
-        return torch.cuda.is_available() and (device.index or 0) < torch.cuda.device_count()
-    return device.type == "cpu" or (device.type == "mps" and torch.backends.mps.is_available())
+    if device.type == "cpu":
+        return True
+    module = getattr(torch, device.type, None)
+    return (
+        hasattr(module, "is_available")
+        and module.is_available()
+        and (device.index or 0) < module.device_count()
+    )  # type: ignore[union-attr]

@@ -11,6 +11,7 @@ from canter.core.record import Record, wrap
 from canter.objectives.keys import MASK_KEY
 from canter.objectives.value import GAE
 from canter.objectives.value.functional import vtrace_advantage_estimate
+from canter.training.devices.rollouts import with_advantages
 from canter.training.networks.acting import Outputs, evaluating
 from canter.training.networks.critics import Critic
 from canter.training.rows import Rows
@@ -31,10 +32,13 @@ class Advantages:
         self._actor = vars(critic)["_actor"]
         self._values = Outputs(self._actor, critic, critic._further)
         self._gae = GAE(gamma=gamma, lmbda=lmbda, value_network=None)
-        self.explained_variance = 0.0
+        self._critic, self._factors = critic, (gamma, lmbda)
+        self.explained_variance: Any = 0.0
 
     def __call__(self, batch: Record) -> Record:
-        done = batch["next", "done"]
+        if isinstance(done := batch["next", "done"], torch.Tensor):
+            batch, self.explained_variance = with_advantages(batch, self._actor, self._critic, *self._factors)
+            return batch
         value = self._values(batch).reshape(done.shape)
         # A step's next value is the following step's own, except where the episode or the batch ends.
         next_value, ends = np.roll(value, -1, -2), done[..., 0].copy()

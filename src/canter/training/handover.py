@@ -77,7 +77,7 @@ class Handover:
         batch = self.experience._normalized({key: array[rows] for key, array in self._examples.items()})
         with torch.enable_grad():
             self._learner.step(batch | {"tolerance": np.full(count, tolerance, np.float32)}, sets_spread)
-        return self._learner.figures()["distance"]
+        return float(self._learner.figures()["distance"])
 
     def state_dict(self) -> dict[str, Any]:
         if not self._examples:

@@ -13,6 +13,7 @@ from canter.capturing.pinned import OnArrays
 from canter.core import arrays
 from canter.core.errors import UsageError
 from canter.core.record import Record, to_array, wrap
+from canter.core.transfers import upload
 
 Terms = dict[str, Tensor]
 Figures = dict[Any, Any]  # All values in one vector, under their names. Then any errors of the rows.
@@ -72,6 +73,7 @@ class Learner:
         )
         is_pinned = settings.backend == "fused" and settings.device == "cpu"
         self._on_arrays = OnArrays(update.whole) if is_pinned else None
+        self._takes_arrays = getattr(algorithm.experience, "_device", None) is None
         self._target_every = getattr(settings, "target_every", 1)
         self._count, self._scale = 0, 1.0
         self._sums: dict[Any, list[Any]] = {}  # By their names, the sums of figures and their count.
@@ -90,7 +92,7 @@ class Learner:
         if self._ranks.size > 1:
             figures, gradient = self._gradient(self._on_device(batch), flags, tuple(hold))
             self._note(self._apply(self._ranks.average(gradient), tuple(hold), moves))
-        elif self._on_arrays and type(batch) is dict:
+        elif self._on_arrays and type(batch) is dict and self._takes_arrays:
             figures = self._on_arrays.filled(batch, (flags, tuple(hold), moves))()
         else:
             figures = self._whole(self._on_device(batch), flags, tuple(hold), moves)
@@ -119,15 +121,18 @@ class Learner:
         return self._of_all_ranks(figures)
 
     def figures(self) -> dict[str, float]:
-        """The mean of each figure since the last call, and the learning rate; nothing if there was no update."""
+        """The mean of each figure since the last call, and the learning rate; nothing if there was no update.
+
+        On a device they are tensors, since reading them would wait for it.
+        """
         if not self._sums:
             return {}
         sums, self._sums = self._sums, {}
         names, (total, count) = sums.popitem()
-        means = dict(zip(names, (total / count if count > 1 else total).tolist()))  # noqa: B905
+        means = dict(zip(names, _numbers(total / count if count > 1 else total)))  # noqa: B905
         counts = sums and dict.fromkeys(names, count)
         for names, (total, count) in sums.items():  # Some updates had other terms.
-            for name, value in zip(names, total.tolist(), strict=True):
+            for name, value in zip(names, _numbers(total), strict=True):
                 before = counts.get(name, 0)
                 means[name], counts[name] = (
                     (means.get(name, 0) * before + value) / (before + count),
@@ -154,7 +159,11 @@ class Learner:
         if self._ranks.size == 1:
             return figures
         return dict(
-            zip(figures, self._ranks.stack(np.array([*figures.values()])).mean(0).tolist(), strict=True)
+            zip(
+                figures,
+                self._ranks.stack(np.array([*map(float, figures.values())])).mean(0).tolist(),
+                strict=True,
+            )
         )
 
     def _schedule(self) -> None:
@@ -177,7 +186,8 @@ class Learner:
         return places
 
     def _on_device(self, batch: Any) -> Any:
-        return _as_tensordict(batch).to(self._settings.device)
+        device = self._settings.device
+        return _as_tensordict(upload(batch, device)) if isinstance(batch, dict) else batch.to(device)
 
     def _note(self, figures: Figures) -> Any:
         """Adds them to the sums, and returns any errors of the rows."""
@@ -280,6 +290,10 @@ class _Update:
     def _drop_gradients(self) -> None:
         for weight in self._weights:
             weight.grad = None
+
+
+def _numbers(values: Any) -> Sequence[Any]:
+    return values.tolist() if type(values) is np.ndarray or values.is_cpu else values.unbind()
 
 
 def _stacked(figures: Terms) -> Figures:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+import torch
 
 from canter.core.arrays import to_host
 from canter.core.record import Key, Record, next_key
@@ -12,6 +13,7 @@ from canter.core.seeding import derive_seed
 from canter.data import PrioritizedSampler
 from canter.data.samplers.episodes import DONE, TRAJ_IDS
 from canter.training.buffer import StepBuffer
+from canter.training.devices.buffer import DeviceBuffer
 from canter.training.experience.envs import Envs
 from canter.training.hindsight import Hindsight
 from canter.training.networks.acting import random_actions
@@ -37,6 +39,8 @@ class Replay:
         self._envs, self._squared, self._given = envs, squared_errors, 0
         self._batch: Record | None = None  # The envs' last, which they may refill.
         self._restarts = 0
+        self._waiting: list[tuple[Any, Any]] = []  # Rows and their errors.
+        self._buffer: Any
         self._settings = settings = envs._settings
         # A run that starts from another's networks has better than random actions to warm up with.
         self._warms_up_at_random, self._warmup = (
@@ -69,6 +73,8 @@ class Replay:
         envs, settings = self._envs, self._settings
         if envs.frames < self._warmup and settings.minutes and envs.progress >= _LONGEST_WARMUP:
             self._warmup = envs.frames
+        if self._waiting:
+            self._take_errors()
         at_random = envs.frames < self._warmup and self._warms_up_at_random
         batch = envs._roll_out(options, self._act_at_random if at_random else None)
         if not envs._rows_go_on:
@@ -76,7 +82,7 @@ class Replay:
         elif batch is not self._batch or envs._restarts != self._restarts:
             self._batch, self._restarts = batch, envs._restarts
             self._steps = {key: batch[source] for key, source in self._sources.items()}
-            if self._looks_ahead:  # No return or goal may span episodes that were lost.
+            if self._looks_ahead and not envs._device:  # No return or goal may span episodes that were lost.
                 self._steps[TRAJ_IDS] = np.full(batch[DONE].shape[1::-1], envs._restarts, np.int32).T
         self._buffer.keep(self._steps)
         return self._steps
@@ -86,7 +92,7 @@ class Replay:
         envs, settings = self._envs, self._settings
         earned = math.floor((envs.frames - self._warmup) * settings.updates_per_frame + ROUNDING)
         if settings.prioritized:
-            self._buffer.sampler.beta = self._beta()  # type: ignore[attr-defined]
+            (self._buffer if envs._device else self._buffer.sampler).beta = self._beta()
         while self._given < earned:
             self._given += 1
             batch = self._buffer.draw(envs, self._hindsight)
@@ -95,9 +101,19 @@ class Replay:
 
     def prioritize(self, errors: Any) -> None:
         """Give the last batch's rows the `errors` that `Learner.step` returned, which are None without priorities."""
-        # An error that is not finite comes with such a loss, which the training loop will report.
-        if errors is not None and np.isfinite(errors := to_host(errors)).all():
-            self._buffer.update_priority_flat(self._rows, np.sqrt(errors) if self._squared else errors)
+        if errors is None:
+            return
+        if isinstance(self._buffer, DeviceBuffer):
+            return self._buffer.prioritize(self._rows, errors.sqrt() if self._squared else errors)
+        self._waiting.append((self._rows, errors))
+        if errors.is_cpu:  # Those on a device wait for the next steps, so that no update waits for them.
+            self._take_errors()
+
+    def _take_errors(self) -> None:
+        rows, errors = zip(*self._waiting, strict=True)
+        self._waiting, read = [], to_host(torch.cat(errors) if len(errors) > 1 else errors[0])
+        if np.isfinite(read).all():  # If not, neither is the loss, which the training loop will report.
+            self._buffer.update_priority_flat(np.concatenate(rows), np.sqrt(read) if self._squared else read)
 
     def figures(self) -> dict[str, float]:
         """With `--prioritized`, the present exponent of the importance weights."""
@@ -106,6 +122,10 @@ class Replay:
     def state_dict(self) -> dict[str, Any]:
         """Views of the buffer, which the next `collect` changes. A copy might not fit in memory."""
         cut = {"warmup": self._warmup} if self._warmup != self._settings.warmup_frames else {}
+        if self._envs._device:
+            return {"buffer": self._buffer.state_dict(), "given": self._given} | cut
+        if self._waiting:
+            self._take_errors()
         with self._buffer.snapshot() as state:
             return {"buffer": state, "given": self._given} | cut
 
@@ -113,6 +133,9 @@ class Replay:
         """Go on from a `state_dict`."""
         saved, self._given = state["buffer"], state["given"]
         self._warmup = state.get("warmup", self._warmup)
+        if self._envs._device:
+            self._buffer.load_state_dict(saved)
+            return self._buffer.cut_episodes() if self._envs._restarts else None
         # A buffer that is no larger than its run has never wrapped, so it can grow when the run is lengthened.
         size = max(saved["settings"]["max_size"], self._buffer.storage.max_size)
         self._allocate(size)
@@ -136,6 +159,9 @@ class Replay:
 
     def _allocate(self, size: int) -> None:
         settings = self._settings
+        if self._envs._device:
+            self._buffer = DeviceBuffer(size, settings, _LEAST_PRIORITY)
+            return
         sampler = (
             PrioritizedSampler(size, settings.priority_alpha, 1.0, _LEAST_PRIORITY)
             if settings.prioritized

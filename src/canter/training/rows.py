@@ -11,6 +11,7 @@ from canter.core.record import FLAGS, Key, Record
 from canter.objectives.keys import MASK_KEY
 from canter.objectives.ppo import DEVIATION_FLOOR
 from canter.objectives.statistics import standardized
+from canter.training.devices.rollouts import shuffled
 
 ROWS_AT_ONCE = 256
 _BYTES_AT_ONCE = 2**17  # Small minibatches are gathered together, as many as stay in the cache.
@@ -41,9 +42,9 @@ class Rows:
             taken[name] = array[np.unravel_index(rows, self._shape)]
         return taken
 
-    def chunks(self, rows: np.ndarray) -> Iterator[Record]:
+    def chunks(self, rows: np.ndarray, size: int = ROWS_AT_ONCE) -> Iterator[Record]:
         """Those rows a few at a time, so that a rollout of images never lies in memory as floats."""
-        return (self.take(rows[start : start + ROWS_AT_ONCE]) for start in range(0, len(rows), ROWS_AT_ONCE))
+        return (self.take(rows[start : start + size]) for start in range(0, len(rows), size))
 
 
 def minibatches(
@@ -63,6 +64,12 @@ def minibatches(
     minibatch repeats its last row, and ("collector", "mask") tells a loss to leave the repeats out.
     """
     ranks, steps, length = experience._ranks, batch["next", "done"].shape[-2], None
+    standardizes = "advantage" in batch and getattr(experience._settings, "normalize_advantage", False)
+    if isinstance(batch["next", "done"], torch.Tensor):
+        yield from shuffled(
+            {key: each for key, each in batch.items() if _is_kept(key)}, size, epochs, standardizes
+        )
+        return
     if "is_init" in batch:
         length = max(n for n in range(1, min(sequence_length or steps, steps) + 1) if steps % n == 0)
     rows = Rows(batch, {key: key for key in batch if _is_kept(key)}, length)
@@ -75,7 +82,6 @@ def minibatches(
     places = bounds[:-1] + np.arange(width)
     is_real, places = places < bounds[1:], np.minimum(places, bounds[1:] - 1)
     mask = None if is_real.all() else is_real[..., None].repeat(length, -1) if length else is_real
-    standardizes = "advantage" in batch and getattr(experience._settings, "normalize_advantage", False)
     orders = [present[experience.rng.permutation(count)[places] if size else places] for _ in range(epochs)]
     order, masks = np.concatenate(orders), None if mask is None else np.concatenate([mask] * epochs)
     further: Record = {} if masks is None else {MASK_KEY: masks}

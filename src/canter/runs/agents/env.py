@@ -15,8 +15,9 @@ from gymnasium import spaces
 
 from canter.core.arrays import to_host
 from canter.core.errors import EnvOutputError, UsageError
-from canter.core.record import Record, to_array, to_tensor
+from canter.core.record import Record, to_tensor
 from canter.core.spaces import assemble, pick
+from canter.core.transfers import upload
 from canter.runs.agents.base import Agent
 from canter.runs.agents.critics import critics_in_checkpoint
 from canter.runs.config import RunConfig
@@ -62,7 +63,7 @@ class EnvAgent(Agent):
                 f"reset() takes one flag for each env, such as terminated | truncated: got {rows}."
             )
         for state in (state for state in self._carried.values() if len(state) == len(ended)):
-            state[torch.from_numpy(ended)] = 0
+            state[torch.from_numpy(ended).to(state.device)] = 0
         if self._screens:
             self._screens.forget(ended)
 
@@ -72,7 +73,7 @@ class EnvAgent(Agent):
         features, stacks, batched = self._features(observation, mask, self._screens)
         acted = self.policy.act(features, explore=not deterministic) | stacks
         self._carried = {key[1]: state for key, state in acted.items() if not isinstance(key, str)}
-        action = to_array(acted["action"])
+        action = to_host(acted["action"])
         if interface.one_hot_action:
             return np.eye(interface.actions.size, dtype=np.int64)[action if batched else action[0]]
         codec, actions = interface.action_codec, interface.actions(action)
@@ -110,7 +111,7 @@ class EnvAgent(Agent):
     @torch.no_grad()
     def _estimate(self, function: Callable[[Record], Any], observation: Any, mask: Any) -> Any:
         features, _, batched = self._features(observation, mask, copy.copy(self._screens))
-        return None if (result := function(features)) is None else result.numpy()[... if batched else 0]
+        return None if (result := function(features)) is None else to_host(result)[... if batched else 0]
 
     def _lacks(self, what: str, algorithms: str = "") -> UsageError:
         remedy = f" With discrete actions, {algorithms} have one." * bool(algorithms)
@@ -143,7 +144,7 @@ class EnvAgent(Agent):
             if len(state) != rows:
                 raise UsageError(f"The agent remembers {len(state)} envs, not {rows}. Call reset() first.")
         features |= {key: state for key, state in self._carried.items() if len(state) == rows}
-        return *self.policy._stacked(features), batched
+        return *self.policy._stacked(upload(features, self.policy.mean.device)), batched
 
     def _encode(self, observation: Any) -> tuple[Record, bool]:
         """The observation as a record, and whether it was a batch."""

@@ -16,6 +16,7 @@ from canter.core.masks import MASK
 from canter.core.spaces import SpaceCodec
 from canter.core.specs import Bounded, Categorical, Composite, MultiCategorical, OneHot
 from canter.envs import EnvBase, GymWrapper
+from canter.envs.adapters.tensor_env import OnHost, device_of
 from canter.sources.envs.habits import refuse_old_gym
 from canter.sources.envs.masking import (
     WithMask,
@@ -70,6 +71,7 @@ def adopt(made: Any, interface: Interface, exact_rewards: bool = False) -> EnvBa
     """`made` as a canter env that gives the keys of `interface`."""
     if isinstance(made, EnvBase):
         return made
+    made = on_host(made)
     if not isinstance(made, gymnasium.Env | VectorEnv):
         raise UsageError(f"The env maker returned a Gymnasium env at first, and now a {type(made).__name__}.")
     if (acted := _spaces_of(made)[1]) != interface.action_space:
@@ -86,6 +88,10 @@ def adopt(made: Any, interface: Interface, exact_rewards: bool = False) -> EnvBa
     elif interface.mask_beside:
         made = WithMasks(made)
     return GymWrapper(made, categorical_action_encoding=True)
+
+
+def on_host(made: Any) -> Any:
+    return made if device_of(made) is None else OnHost(made)
 
 
 def _fitted(env: gymnasium.Env, interface: Interface) -> gymnasium.Env:

@@ -10,11 +10,13 @@ import torch
 from gymnasium.spaces import Box
 
 from canter.collectors.flat import FlatCollector
+from canter.core.arrays import to_host
 from canter.core.errors import UsageError
 from canter.core.process_streams import private_streams
-from canter.core.record import FlatPolicy, Record, to_array, to_tensor
+from canter.core.record import FlatPolicy, Record
 from canter.core.seeding import derive_seed
 from canter.core.spaces import walk_space
+from canter.core.transfers import upload
 from canter.envs import EnvBase, StepCounter, TransformedEnv
 from canter.sources.base import summary
 from canter.sources.instances import as_many_as_possible, same_directory
@@ -162,11 +164,12 @@ def collector_of(env: EnvBase) -> FlatCollector:
 def acting(policy: Policy, explore: bool = False) -> FlatPolicy:
     """The policy on arrays. It explores by torch's global generator."""
     keys = [*policy.interface.features.keys, "action_mask", "recurrent_state", "noise"]
+    device = policy.mean.device
 
     @torch.no_grad()
     def act(record: Record) -> Record:
-        acted = policy.act({key: to_tensor(record[key]) for key in keys if key in record}, explore)
-        return {key: to_array(value) for key, value in acted.items()}
+        acted = policy.act(upload({key: record[key] for key in keys if key in record}, device), explore)
+        return {key: to_host(value) for key, value in acted.items()}
 
     return act
 

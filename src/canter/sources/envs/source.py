@@ -11,16 +11,19 @@ from dataclasses import replace
 from typing import Any
 
 import gymnasium
+import torch
 
 from canter.core.errors import UsageError
+from canter.core.options import flag
 from canter.core.process_streams import private_streams
 from canter.envs import EnvBase, ParallelEnv, SerialEnv, make_atari, make_dm_control
 from canter.envs.adapters.gym_env import is_atari_id, make_gymnasium
+from canter.envs.adapters.tensor_env import TensorEnv, device_of
 from canter.envs.kernel.batch import KernelBatch
 from canter.envs.twins import TWINS
 from canter.sources.base import PYTHON_CALLABLE, Needs, Source
 from canter.sources.envs import habits, ids, kernels
-from canter.sources.envs.adoption import adopt, interface_of
+from canter.sources.envs.adoption import adopt, interface_of, on_host
 from canter.sources.envs.evaluation import evaluation, require_same_interface
 from canter.sources.envs.masking import MaskWatcher
 from canter.sources.instances import Maker, require_room_to_evaluate, same_directory
@@ -30,11 +33,12 @@ from canter.sources.trial import Trial
 from canter.sources.trust import vet_gymnasium_ids
 from canter.sources.user_code import import_callable, import_module, is_import_path, users_code, wrong_family
 from canter.sources.wrappers import Wrapper
+from canter.training.devices.envs import DeviceEnvs
 from canter.training.experience.envs import Envs
 from canter.training.hindsight import Goals
 from canter.training.networks.layers import takes_entries
 from canter.training.spaces.description import describe
-from canter.training.spaces.interface import Interface
+from canter.training.spaces.interface import Interface, starts_in
 
 _ENVS_PER_EMULATOR = 30
 _LONGEST_GAME = 2**31
@@ -50,11 +54,13 @@ class EnvSource(Source):
 
     Attributes:
         time_limit: the most steps that the env says an episode has, or 0.
+        device: where the env takes and gives tensors, if it does.
         normalizes_itself: whether each new env must gather statistics before its observations mean anything.
     """
 
     offline = False  # Whether its experience is a dataset.
     normalizes_itself = False
+    device: Any = None
     wrappers: Sequence[Wrapper] = ()
     _judge: "EnvSource | None" = None  # The envs in which it evaluates, if those are others.
     _exact_rewards = False
@@ -79,6 +85,7 @@ class EnvSource(Source):
             with users_code(self._making):
                 made = self._maker(**self._one)
                 stack.callback(lambda: getattr(made, "close", bool)())
+                self.device, made = device_of(made), on_host(made)
                 self.interface = reader.read(interface_of(made, use_mask, reader))
                 self.time_limit, self.normalizes_itself = (
                     habits.time_limit(made),
@@ -114,7 +121,14 @@ class EnvSource(Source):
         return self.name.removeprefix("gym:")
 
     def defaults(self, kind: Any) -> dict[str, Any]:
-        return kind.defaults_for(self.interface)
+        defaults = kind.defaults_for(self.interface)
+        if self.device is None:
+            return defaults
+        return (
+            defaults
+            | {"device": str(self.device)}
+            | ({} if self._sizes_itself else {"num_envs": self.rows_per_env})
+        )
 
     def wants_gpu(self, settings: Any) -> bool:
         return self.interface.has_images or bool(settings.network)
@@ -173,6 +187,26 @@ class EnvSource(Source):
     def make_experience(self, settings: Any) -> Any:
         envs = Envs(batch := self.make_training_batch(settings), self.interface, settings)
         return self.with_goals(envs, settings, batch)
+
+    def obstacle_to_device(self, settings: Any) -> str | None:
+        """Why a run on this tensor env must go through the host, if it must."""
+        elsewhere = torch.empty(0, device=settings.device).device != torch.empty(0, device=self.device).device
+        causes = {
+            "--device": elsewhere,
+            "--num-envs": not self._sizes_itself and settings.num_envs != self.rows_per_env,
+            "--frame-stack": settings.frame_stack > 1,
+            "--warmup-hold": getattr(settings, "warmup_hold", 1) > 1,
+            "its mask, which is no part of the observation": self.interface.mask_beside,
+            "a choice that does not count from 0": self.interface.observation_starts
+            or starts_in(self.interface.action_codec.keys, self.interface.action_space),
+        }
+        causes |= {flag(name): getattr(settings, name, None) for name in ("workers", "recurrent", "her")}
+        return next((cause for cause, holds in causes.items() if holds), None)
+
+    def make_device_experience(self, settings: Any) -> DeviceEnvs:
+        with users_code(self._making):
+            env = TensorEnv(self._maker(**{"num_envs": settings.num_envs} if self._sizes_itself else {}))
+        return DeviceEnvs(env, self.interface, settings)
 
     def with_goals(self, envs: Envs, settings: Any, batch: EnvBase | None = None) -> Envs:
         """With `--her`, `envs` get the rules of their `batch`'s first env, or of a spare one if that is elsewhere."""

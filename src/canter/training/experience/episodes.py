@@ -7,8 +7,8 @@ import numpy as np
 from canter.core.jit import kernel
 from canter.core.moments import RunningMoments
 
-_REWARD_CLIP = 10.0
-_LEAST_DEVIATION = 1e-8
+REWARD_CLIP = 10.0
+LEAST_DEVIATION = 1e-8
 
 
 class EpisodeLog:
@@ -56,12 +56,12 @@ class RewardScaler:
     @property
     def divisor(self) -> float:
         deviation = float(self.moments.deviation(0.0))
-        if deviation < _LEAST_DEVIATION:  # No reward so far has differed from the others.
+        if deviation < LEAST_DEVIATION:  # No reward so far has differed from the others.
             return abs(float(self.moments.mean)) or 1.0
         return deviation
 
     def scale(self, reward: np.ndarray) -> np.ndarray:
-        return (reward / self.divisor).clip(-_REWARD_CLIP, _REWARD_CLIP)
+        return (reward / self.divisor).clip(-REWARD_CLIP, REWARD_CLIP)
 
     def state_dict(self) -> dict[str, Any]:
         return {"running": self.running.copy(), "moments": self.moments.state_dict()}

@@ -9,7 +9,8 @@ import torch
 from torch import nn
 
 from canter.core.arrays import to_host
-from canter.core.record import Record, next_key, to_tensor, with_own_carried
+from canter.core.record import Record, next_key, with_own_carried
+from canter.core.transfers import download, upload
 
 _UNCHANGED = contextlib.nullcontext()
 
@@ -33,10 +34,14 @@ class Outputs:
         rows = Rows(batch, {key: key if following is None else next_key(key) for key in self._keys})
         chosen = np.arange(rows.count) if following is None else np.flatnonzero(following)
         call, size = self._call, min(rows.count, ROWS_AT_ONCE)
+        if not (
+            hasattr(call, "padded") or self._actor._interface.has_images
+        ):  # On a device, each call waits.
+            size = rows.count
         with evaluating(self._actor), torch.no_grad():
             chunks = (
                 call.padded(each, size) if hasattr(call, "padded") else call(each)
-                for each in rows.chunks(chosen)
+                for each in rows.chunks(chosen, size)
             )
             return np.concatenate([chunk["outputs"].copy() for chunk in chunks])
 
@@ -104,8 +109,12 @@ def _on_arrays(function: Callable[..., Record], actor: Any) -> Any:
         return OnArrays(function, is_quiet=True)
 
     def plainly(arrays: Record, *constants: Any) -> Record:
-        results = function({key: to_tensor(array).to(device) for key, array in arrays.items()}, *constants)
-        return {key: to_host(result) for key, result in results.items()}
+        results = function(upload(arrays, device), *constants)
+        return (
+            {key: to_host(each) for key, each in results.items()}
+            if device.type == "cpu"
+            else download(results)
+        )
 
     return plainly
 

@@ -23,7 +23,7 @@ class CriticWeights(NamedTuple):
     def of(cls, weights: Mapping[str, Tensor], names: Mapping[str, str], reward_scale: float) -> Self:
         """From all of an algorithm's. `names` says which attribute holds each of the two."""
         tensors = {
-            own + name.removeprefix(attribute): weight.detach()
+            own + name.removeprefix(attribute): weight.detach().cpu()
             for own, attribute in names.items()
             for name, weight in weights.items()
             if name.startswith(f"{attribute}.")
@@ -100,7 +100,7 @@ class Estimates:
         if wanted != {name: weight.shape for name, weight in own.items()}:
             return None
         module.load_state_dict(own, strict=False)
-        return module
+        return module.to(self._policy.mean.device)
 
 
 def probabilities(policy: Any, features: Record) -> Tensor | None:

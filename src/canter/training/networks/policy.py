@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
+from canter.core import arrays
 from canter.core.record import Record
 from canter.core.spaces import walk_space
 from canter.training.networks.actor import Actor
@@ -18,7 +19,7 @@ from canter.training.spaces.roster import Roster
 if TYPE_CHECKING:
     from canter.core.moments import RunningMoments
 
-_DRAWS: dict[str, Any] = {"random": torch.rand, "standard_normal": torch.randn}
+DRAWS: dict[str, Any] = {"random": torch.rand, "standard_normal": torch.randn}
 
 
 class Policy(nn.Module):
@@ -87,11 +88,14 @@ class Policy(nn.Module):
         carried = {key: state.float() for key, state in carried.items()}
         if not explore:
             return {"action": head._mode(output, features.get("action_mask"))} | carried
-        noise = {kind: _DRAWS[kind](len(output), count).to(output) for kind, count in head._noise().items()}
+        noise = {kind: DRAWS[kind](len(output), count).to(output) for kind, count in head._noise().items()}
         return head._draw(output, features | noise) | carried
 
     def _apply(self, *arguments: Any, **options: Any) -> Any:
         """`to`, `double` and the like all end here."""
+        function = arguments[0]
+        if not arrays.has_float64(function(torch.empty(0, device=self.mean.device)).device):
+            self.mean, self.deviation = self.mean.float(), self.deviation.float()
         super()._apply(*arguments, **options)
         self._dtype = next(self.actor.head.parameters(), torch.empty(0)).dtype
         if self.actor.torso:

@@ -102,7 +102,7 @@ class Actions:
         record: Record = {}
         if self._choice_columns:
             strides, counts, first = (
-                self._digits if on_host else (arrays.like(each, action) for each in self._digits)
+                self._digits if on_host else (arrays.constant_like(each, action) for each in self._digits)
             )
             if self.in_parts:
                 indices, action = action[:, : len(self.counts)], action[:, len(self.counts) :]
@@ -114,7 +114,7 @@ class Actions:
             if not self.numbers:  # Its Boxes are empty.
                 action = action.reshape((action.shape[0], -1))[:, :0]
             radius, centre, low, high = (
-                self._stretch if on_host else (arrays.like(e, action) for e in self._stretch)
+                self._stretch if on_host else (arrays.constant_like(e, action) for e in self._stretch)
             )
             record |= self._split((action * radius + centre).clip(low, high), self._number_columns)
         return record
@@ -132,7 +132,9 @@ class Actions:
         """The network's mask, from `[rows, options]` flags. A combination is legal if each of its options is."""
         if self.in_parts or len(self.counts) == 1:
             return options
-        siblings, used = (arrays.like(each, options) for each in (self._siblings, self._options_used))
+        siblings, used = (
+            arrays.constant_like(each, options) for each in (self._siblings, self._options_used)
+        )
         counted = options.astype(np.float32) if isinstance(options, np.ndarray) else options.float()
         # As everywhere, a choice that allows nothing is left unmasked.
         return (options | (counted @ siblings == 0))[:, used].all(-1)

@@ -141,7 +141,7 @@ class _Vector:
         if array.ndim != self._leading + 1:
             array = array.reshape((*array.shape[: self._leading], self._entries))
         if self.is_choice:
-            choice, option = (arrays.like(column, array) for column in self._columns)
+            choice, option = (arrays.constant_like(column, array) for column in self._columns)
             array = array[..., choice] == option
         return _floats(array)
 
@@ -164,7 +164,7 @@ class _Entities:
 
     def __call__(self, record: Record) -> Array:
         joined = arrays.concatenate([vector(record[key]) for key, vector in self._vectors.items()], 2)
-        centre, radius = (arrays.like(each, joined) for each in (self._centre, self._radius))
+        centre, radius = (arrays.constant_like(each, joined) for each in (self._centre, self._radius))
         return (joined - centre) / radius * joined[..., -1:]
 
 
