@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 ALL_EXTRAS := dev,atari,bandit,box2d,dm-control,envpool,games,llm,minigrid,mlflow,mujoco,multiagent,offline,onnx,plot,ray,slow-tests,tables,tensorboard,tune,video,wandb
 
-.PHONY: train test test-all test-shuffled lint docs bench bench-compare learning learning-auto learning-goals
+.PHONY: train test test-all test-shuffled lint docs bench bench-compare gpu learning learning-auto learning-goals
 
 train: .venv/.has-canter
 	$(BIN)/canter train ppo CartPole-v1
@@ -34,6 +34,11 @@ BASE ?= HEAD
 bench-compare: .venv/.has-compare
 	@$(BIN)/python -m benchmarks.compare "$(BASE)" $(GROUP) $(if $(REPORT),--report "$(REPORT)")
 
+# On a machine with a GPU: the tests that need one, then PPO and SAC beside Stable-Baselines3 and TorchRL.
+gpu: .venv/.has-gpu
+	$(BIN)/python -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else 'torch finds no GPU.')"
+	$(BIN)/pytest -n 4 -k "cuda or gpu"; tests=$$?; $(BIN)/python -m benchmarks.gpu && exit $$tests
+
 # `make learning ROW="presets dqn Acrobot-v1"` runs one row.
 learning: .venv/.has-all
 	$(BIN)/python -m benchmarks.learning $(ROW)
@@ -53,6 +58,7 @@ $(BIN)/python:
 .venv/.has-dev: EXTRAS := [dev]
 .venv/.has-docs: EXTRAS := [docs]
 .venv/.has-compare: EXTRAS := [atari,dm-control,compare]
+.venv/.has-gpu: EXTRAS := [dev,gpu-bench]
 .venv/.has-all: EXTRAS := [$(ALL_EXTRAS)]
 .venv/.has-bench: EXTRAS := [$(ALL_EXTRAS),bench]
 .venv/.has-%: pyproject.toml | $(BIN)/python

@@ -55,6 +55,7 @@ nav:
       - multi-agent.md
       - bandits.md
       - language-models.md
+      - devices.md
       - scaling.md
       - export.md
   - Parts:

@@ -1,19 +1,24 @@
-"""The costs behind the estimates of docs/scaling.md: the steps of PPO on HalfCheetah, with its preset.
+"""The figures of docs/scaling.md.
 
 python -m benchmarks.isolated python -m benchmarks.scaling
+python -m benchmarks.isolated python -m benchmarks.scaling waiting
 python -m benchmarks.isolated torchrun --nproc-per-node 2 -m benchmarks.scaling
 """
 
 import pickle
 import statistics
+import sys
+import tempfile
 import time
 from collections.abc import Callable
 from typing import Any
 from unittest import mock
 
+import gymnasium
 import psutil
 import torch
 
+import canter
 from benchmarks.isolated import require_isolation
 from canter.core.ranks import joined_ranks
 from canter.runs.launch import _built
@@ -32,9 +37,9 @@ def report(what: str, call: Callable[[], object], repeats: int = 9, pause: float
         print(f"{what}: {1000 * statistics.median(times[1:]):.2f} ms", flush=True)
 
 
-def learner(**settings: Any) -> Any:
+def learner(algorithm: str = "ppo", **settings: Any) -> Any:
     source = env_source("HalfCheetah-v5", {})
-    return _built(plan_run("ppo", source, {"device": "cpu", **settings})[0], source, None, fresh=True)
+    return _built(plan_run(algorithm, source, {"device": "cpu", **settings})[0], source, None, fresh=True)
 
 
 def report_steps(name: str, ppo: Any, pause: float = 0.0) -> None:
@@ -60,6 +65,46 @@ def measure_ray() -> None:
         print(f"Ray listens on {len(listening)} ports, at {', '.join(sorted(set(listening)))}")
 
 
+def measure_replay(algorithm: str, steps: int) -> None:
+    """What a frame costs the learner, when the actors' rollouts are waiting."""
+    with learner(algorithm, ray="local", preset=False, warmup_frames=512, rollout_steps=steps) as made:
+        while made.updates < 100:
+            made.advance()
+        frames, name = 2 * steps, f"{algorithm}, rollouts of {steps}"
+        with mock.patch.object(made.replay, "collect"):
+            made.advance()
+            made.replay._given -= 1000
+            start, before = time.perf_counter(), made.updates
+            made.advance()
+        print(f"{name}: an update {1e6 * (time.perf_counter() - start) / (made.updates - before):.0f} us")
+        report(f"{name}: taking and storing {frames} frames", made.replay.collect, repeats=29, pause=0.2)
+        pool, weights = made.experience._ray._pool, made.experience._ray.policy.state_dict()
+        reply = pickle.dumps(pool.receive(0))
+        print(f"{name}: {len(reply) / steps:.0f} bytes a frame, {sum(w.nbytes for w in weights.values()):,} of weights")
+
+
+class Waiting(gymnasium.Wrapper):
+    """Pendulum as if its simulator were on another machine."""
+
+    def __init__(self) -> None:
+        super().__init__(gymnasium.make("Pendulum-v1"))
+
+    def step(self, action: Any) -> Any:
+        time.sleep(0.005)
+        return self.env.step(action)
+
+
+def measure_waiting() -> None:
+    settings = {"frames": 20_000, "gamma": 0.98, "n_step": 3, "lr": 2e-3, "lr_schedule": "linear"}  # The preset's.
+    settings |= {"updates_per_frame": 0.5, "tau": 0.02, "ray": "local", "eval_episodes": 100, "progress": False}
+    for actors, seed in (1, 0), (8, 0), (8, 1), (8, 2):
+        with tempfile.TemporaryDirectory() as out:
+            options = {"workers": actors, "seed": seed, "eval_env": "Pendulum-v1", "out": out}
+            summary = canter.train("sac", Waiting, **settings, **options).summary
+        rate = summary["frames"] / summary["train_seconds"]
+        print(f"{actors} actors, seed {seed}: {rate:,.0f} frames/s, {summary['updates']} updates, return {summary['return']:.0f}")
+
+
 def measure_ranks() -> None:
     with learner() as ppo:
         report_steps("Two ranks", ppo)
@@ -71,4 +116,11 @@ def measure_ranks() -> None:
 
 if __name__ == "__main__":
     require_isolation()
-    measure_ray() if joined_ranks().size == 1 else measure_ranks()
+    if joined_ranks().size > 1:
+        measure_ranks()
+    elif sys.argv[1:] == ["waiting"]:
+        measure_waiting()
+    else:
+        measure_ray()
+        measure_replay("sac", 32)
+        measure_replay("sac", 256)

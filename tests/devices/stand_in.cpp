@@ -71,6 +71,16 @@ const Tensor& resize(const Tensor& tensor, at::IntArrayRef size, optional<c10::M
 
 Tensor copy_and_resize(const Tensor& from, const Tensor& to) { return copy_from(from, resize(to, from.sizes(), {}), false); }
 
+Tensor& set_view(Tensor& tensor, c10::Storage storage, int64_t offset, at::IntArrayRef size, at::IntArrayRef stride) {
+  tensor.unsafeGetTensorImpl()->set_storage_keep_dtype(std::move(storage));
+  tensor.unsafeGetTensorImpl()->set_sizes_and_strides(size, stride, offset);
+  return tensor;
+}
+
+Tensor& set_storage(Tensor& tensor, c10::Storage storage) {
+  return set_view(tensor, storage, 0, {int64_t(storage.nbytes() / tensor.itemsize())}, {1});
+}
+
 // Their results have a size or a value that the host must wait for.
 const std::set<std::string> READING = {"aten::_local_scalar_dense", "aten::nonzero", "aten::masked_select", "aten::equal",
                                        "aten::_unique2", "aten::bincount", "aten::repeat_interleave"};
@@ -102,10 +112,14 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
   library.impl("_copy_from", copy_from);
   library.impl("_copy_from_and_resize", copy_and_resize);
   library.impl("resize_", resize);
+  library.impl("set_.source_Storage", set_storage);
+  library.impl("set_.source_Storage_storage_offset", set_view);
   library.impl("as_strided", at::native::as_strided_tensorimpl);
   library.impl("view", at::native::view);
   library.impl("_reshape_alias", at::native::_reshape_alias);
   library.impl("unfold", at::native::unfold);
+  // As on a GPU, a module's parameters stay the same objects when it moves.
+  library.impl("_has_compatible_shallow_copy_type", [](const Tensor&, const Tensor&) { return true; });
 }
 
 TORCH_LIBRARY_IMPL(_, PrivateUse1, library) { library.fallback(torch::CppFunction::makeFromBoxedFunction<&fallback>()); }

@@ -19,15 +19,8 @@ def library():
     digest = hashlib.sha256(source.read_bytes() + torch.__version__.encode()).hexdigest()[:16]
     built = platformdirs.user_cache_path("canter", ensure_exists=True) / f"stand-in-{digest}.so"
     if not built.exists():
-        flags = [
-            "-std=c++20",
-            "-shared",
-            "-fPIC",
-            f"-I{home}/include",
-            f"-L{home}/lib",
-            "-lc10",
-            "-ltorch_cpu",
-        ]
+        flags = ["-std=c++20", "-shared", "-fPIC", f"-I{home}/include", f"-L{home}/lib"]
+        flags += ["-lc10", "-ltorch_cpu"]
         subprocess.run(["c++", source, "-o", partial := built.with_suffix(".partial"), *flags], check=True)
         partial.replace(built)
     return built
@@ -67,6 +60,15 @@ def _through_the_host(operation):
 
 for _name in "convolution", "convolution_backward":
     _kernels.impl(_name, _through_the_host(getattr(torch.ops.aten, _name).default), "PrivateUse1")
+
+
+def _gru_cell(inputs, hiddens, state, input_bias=None, hidden_bias=None):
+    inputs, hiddens = (inputs + input_bias).chunk(3, 1), (hiddens + hidden_bias).chunk(3, 1)
+    reset, keep = (inputs[0] + hiddens[0]).sigmoid(), (inputs[1] + hiddens[1]).sigmoid()
+    return torch.lerp((inputs[2] + reset * hiddens[2]).tanh(), state, keep), state.new_empty(0)
+
+
+_kernels.impl("_thnn_fused_gru_cell", _gru_cell, "AutogradPrivateUse1")
 
 
 def counts():

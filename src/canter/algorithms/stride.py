@@ -74,8 +74,7 @@ class Stride(Algorithm):
         super().__init__(settings, experience)
         self.actor = self.make_actor(settings, experience.interface)
         self.discrete, self.critics, groups = experience.interface.discrete, None, {}
-        # Hindsight makes a signal of its own, and looking for one on a device would wait for that.
-        self.has_signal = settings.her or settings.device != "cpu"
+        self.has_signal = settings.her or bool(experience.device)  # Looking would wait for the device.
         self.searched, self.least_reward, self.most_reward = 0.0, math.inf, -math.inf
         unused = _OF_ACTORS if self.discrete else ("final_epsilon", "exploration")
         kind = experience.interface.actions.kind

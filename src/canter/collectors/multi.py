@@ -1,6 +1,7 @@
 """Collectors whose envs and policies run in worker processes."""
 
 import contextlib
+import copy
 import functools
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -13,7 +14,7 @@ from tensordict import TensorDictBase
 from canter.collectors.base import BaseCollector
 from canter.collectors.flat import warn_of_restart
 from canter.collectors.team import Member, Team
-from canter.collectors.weights import modes_of, require_initialised
+from canter.collectors.weights import modes_of, require_initialised, weights_of
 from canter.core import process_streams, snapshot
 from canter.core.errors import UsageError
 from canter.core.policy import RandomPolicy
@@ -90,6 +91,8 @@ class MultiCollector(BaseCollector):
         if len(kwargs) != len(envs):
             raise UsageError(f"For {len(envs)} workers there are {len(kwargs)} sets of create_env_kwargs.")
         policy = None if self._policy_factory else self.policy
+        if self._rollout_options["policy_device"] and any(not w.is_cpu for w in weights_of(policy).values()):
+            policy = copy.deepcopy(policy).cpu()  # type: ignore[union-attr] # Unpickling would open a GPU's context.
         return [
             functools.partial(
                 self._member, env, arguments, policy, self._policy_factory, self._rollout_options, seed

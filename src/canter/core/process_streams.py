@@ -38,9 +38,8 @@ def seed_process(seed: int) -> None:
 
 def include_device(device: Any) -> None:
     """From now on, that kind of device's generator is seeded, saved and put back with the others."""
-    if (kind := torch.device(device).type) != "cpu" and hasattr(
-        module := torch.get_device_module(kind), "get_rng_state"
-    ):
+    kind = torch.device(device).type
+    if kind != "cpu" and hasattr(module := torch.get_device_module(kind), "get_rng_state"):
         _devices[kind] = module
 
 

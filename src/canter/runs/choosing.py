@@ -96,11 +96,8 @@ def explanation(choice: Choice, settings: Any, source: Any) -> str:
     text = f"auto chose {choice.algorithm}, since {choice.reason}."
     if choice.algorithm != "stride":
         return text
-    cost = (
-        "compiled or batched, so frames are cheap"
-        if _is_free(source, settings.workers)
-        else "stepped in Python"
-    )
+    cheap = f"{'compiled' if source.is_compiled else 'batched'}, so frames are cheap"
+    cost = cheap if _is_free(source, settings.workers) else "stepped in Python"
     if source.interface.has_images:
         cost = "seen through images"
     limit = f"at most {source.time_limit:,} steps" if _time_limit(source) else "no known limit"
@@ -151,9 +148,8 @@ def _is_logged(env: Env) -> bool:
 
 
 def _is_free(source: EnvSource, workers: Any) -> bool:
-    return (
-        (source.is_compiled or source.device is not None) and not workers and not source.interface.has_images
-    )
+    is_cheap = source.is_compiled or source.device is not None
+    return is_cheap and not workers and not source.interface.has_images
 
 
 def _time_limit(source: EnvSource) -> int:

@@ -53,7 +53,7 @@ def as_many_as_possible(make_batch: Callable[[int], EnvBase], rows: int) -> EnvB
     return make_batch(1)
 
 
-def require_room_to_evaluate(make_batch: Callable[[int], EnvBase], training: EnvBase, settings: Any) -> None:
+def require_room_to_evaluate(make_batch: Callable[[int], Any], training: Any, settings: Any) -> None:
     """Evaluations in mid-run need a second env beside the `training` one, which is closed if there can be none."""
     evaluates = settings.eval_every or settings.stop_at is not None
     if not evaluates or settings.workers or settings.ray or getattr(training, "num_workers", 1) > 1:

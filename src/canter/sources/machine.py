@@ -55,9 +55,6 @@ def choose_device(name: str, wants_gpu: bool) -> str:
 def is_available(device: torch.device) -> bool:
     if device.type == "cpu":
         return True
-    module = getattr(torch, device.type, None)
-    return (
-        hasattr(module, "is_available")
-        and module.is_available()
-        and (device.index or 0) < module.device_count()
-    )  # type: ignore[union-attr]
+    if not hasattr(module := getattr(torch, device.type, torch), "is_available"):
+        return False
+    return module.is_available() and (device.index or 0) < module.device_count()

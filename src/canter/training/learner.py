@@ -73,7 +73,7 @@ class Learner:
         )
         is_pinned = settings.backend == "fused" and settings.device == "cpu"
         self._on_arrays = OnArrays(update.whole) if is_pinned else None
-        self._takes_arrays = getattr(algorithm.experience, "_device", None) is None
+        self._takes_arrays = getattr(algorithm.experience, "device", None) is None
         self._target_every = getattr(settings, "target_every", 1)
         self._count, self._scale = 0, 1.0
         self._sums: dict[Any, list[Any]] = {}  # By their names, the sums of figures and their count.

@@ -82,7 +82,7 @@ class Replay:
         elif batch is not self._batch or envs._restarts != self._restarts:
             self._batch, self._restarts = batch, envs._restarts
             self._steps = {key: batch[source] for key, source in self._sources.items()}
-            if self._looks_ahead and not envs._device:  # No return or goal may span episodes that were lost.
+            if self._looks_ahead and not envs.device:  # No return or goal may span episodes that were lost.
                 self._steps[TRAJ_IDS] = np.full(batch[DONE].shape[1::-1], envs._restarts, np.int32).T
         self._buffer.keep(self._steps)
         return self._steps
@@ -92,7 +92,7 @@ class Replay:
         envs, settings = self._envs, self._settings
         earned = math.floor((envs.frames - self._warmup) * settings.updates_per_frame + ROUNDING)
         if settings.prioritized:
-            (self._buffer if envs._device else self._buffer.sampler).beta = self._beta()
+            (self._buffer if envs.device else self._buffer.sampler).beta = self._beta()
         while self._given < earned:
             self._given += 1
             batch = self._buffer.draw(envs, self._hindsight)
@@ -122,7 +122,7 @@ class Replay:
     def state_dict(self) -> dict[str, Any]:
         """Views of the buffer, which the next `collect` changes. A copy might not fit in memory."""
         cut = {"warmup": self._warmup} if self._warmup != self._settings.warmup_frames else {}
-        if self._envs._device:
+        if self._envs.device:
             return {"buffer": self._buffer.state_dict(), "given": self._given} | cut
         if self._waiting:
             self._take_errors()
@@ -133,7 +133,7 @@ class Replay:
         """Go on from a `state_dict`."""
         saved, self._given = state["buffer"], state["given"]
         self._warmup = state.get("warmup", self._warmup)
-        if self._envs._device:
+        if self._envs.device:
             self._buffer.load_state_dict(saved)
             return self._buffer.cut_episodes() if self._envs._restarts else None
         # A buffer that is no larger than its run has never wrapped, so it can grow when the run is lengthened.
@@ -159,7 +159,7 @@ class Replay:
 
     def _allocate(self, size: int) -> None:
         settings = self._settings
-        if self._envs._device:
+        if self._envs.device:
             self._buffer = DeviceBuffer(size, settings, _LEAST_PRIORITY)
             return
         sampler = (

@@ -36,9 +36,8 @@ class Outcome(NamedTuple):
 def device_of(env: Any) -> torch.device | None:
     """Where a tensor env's tensors lie. None for any other env."""
     base = layers(env)[-1]
-    if not isinstance(env, gymnasium.Env | VectorEnv) or any(
-        getattr(base, n, None) is None for n in _ATTRIBUTES
-    ):
+    is_batched = all(getattr(base, name, None) is not None for name in _ATTRIBUTES)
+    if not (is_batched and isinstance(env, gymnasium.Env | VectorEnv)):
         return None
     try:
         device = torch.device(base.device)
@@ -55,9 +54,8 @@ class TensorEnv:
 
     def __init__(self, env: Any) -> None:
         stack = layers(env)
-        if isinstance(stack[-1], gymnasium.Env) and any(
-            "mani_skill" in c.__module__ for c in type(stack[-1]).__mro__
-        ):
+        packages = {kind.__module__.partition(".")[0] for kind in type(stack[-1]).__mro__}
+        if "mani_skill" in packages and not any(isinstance(layer, VectorEnv) for layer in stack):
             raise UsageError(
                 "A bare ManiSkill env does not reset the rows that end. Wrap it in ManiSkillVectorEnv."
             )
@@ -88,6 +86,12 @@ class TensorEnv:
             truncated.bool(),
             info.get("final_info", info),
         )
+
+    def close(self) -> None:
+        self.env.close()
+
+    def _simulators(self) -> list[Any]:
+        return layers(self.env)[-1:]
 
 
 class OnHost(VectorEnv):
@@ -128,7 +132,7 @@ class OnHost(VectorEnv):
         return self._seen, reward, terminated, truncated, info
 
     def close_extras(self, **options: Any) -> None:
-        self._tensors.env.close()
+        self._tensors.close()
 
     def _uploaded(self, array: np.ndarray) -> Tensor:
         return torch.from_numpy(array).to(self._tensors.device)

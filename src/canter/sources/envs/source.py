@@ -124,11 +124,8 @@ class EnvSource(Source):
         defaults = kind.defaults_for(self.interface)
         if self.device is None:
             return defaults
-        return (
-            defaults
-            | {"device": str(self.device)}
-            | ({} if self._sizes_itself else {"num_envs": self.rows_per_env})
-        )
+        sized = {} if self._sizes_itself else {"num_envs": self.rows_per_env}
+        return defaults | {"device": str(self.device)} | sized
 
     def wants_gpu(self, settings: Any) -> bool:
         return self.interface.has_images or bool(settings.network)
@@ -204,8 +201,11 @@ class EnvSource(Source):
         return next((cause for cause, holds in causes.items() if holds), None)
 
     def make_device_experience(self, settings: Any) -> DeviceEnvs:
-        with users_code(self._making):
-            env = TensorEnv(self._maker(**{"num_envs": settings.num_envs} if self._sizes_itself else {}))
+        def make(rows: int) -> TensorEnv:
+            with users_code(self._making):
+                return TensorEnv(self._maker(**{"num_envs": rows} if self._sizes_itself else {}))
+
+        require_room_to_evaluate(make, env := make(settings.num_envs), settings)
         return DeviceEnvs(env, self.interface, settings)
 
     def with_goals(self, envs: Envs, settings: Any, batch: EnvBase | None = None) -> Envs:

@@ -19,9 +19,7 @@ class DeviceBuffer:
         self._settings, self._lanes, self._least_priority = settings, settings.num_envs, least_priority
         self._capacity, self._written, self.beta = math.ceil(size / self._lanes), 0, 1.0
         self._columns: Record = {}
-        self._largest = torch.ones(
-            (), device=settings.device
-        )  # Of the priorities so far, which new steps get.
+        self._largest = torch.ones((), device=settings.device)  # The priority that new steps get.
 
     def __len__(self) -> int:
         return min(self._written, self._capacity) * self._lanes

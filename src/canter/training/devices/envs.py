@@ -34,11 +34,11 @@ class DeviceEnvs(Envs):
 
     def __init__(self, env: TensorEnv, interface: Any, settings: Any) -> None:
         Experience.__init__(self, interface, settings)
-        self._env, self._device, self._infos = env, torch.device(settings.device), InfoLog()
-        self._tally = Tally(env.num_envs, settings, self._device)
+        self._env, self.device, self._infos = env, torch.device(settings.device), InfoLog()
+        self._tally = Tally(env.num_envs, settings, self.device)
         moments: dict[str, Any] = {}
         if settings.normalize_observations and interface.features.vector_size:
-            moments["observation"] = DeviceMoments((interface.features.vector_size,), self._device)
+            moments["observation"] = DeviceMoments((interface.features.vector_size,), self.device)
         if settings.normalize_rewards:
             moments["peak" if self._tally.by_peak else "reward"] = self._tally.scale
         self._moments |= moments
@@ -61,7 +61,7 @@ class DeviceEnvs(Envs):
         """A `policy` is that of a warm-up, for which the actions are drawn here."""
         if not self._seen:
             self._seen = self._step.started(self._entries(self._env.reset(self._seed)))
-        numbers = {name: torch.full((), float(value), device=self._device) for name, value in options.items()}
+        numbers = {name: torch.full((), float(value), device=self.device) for name, value in options.items()}
         with evaluating(self._actor):
             steps = [self._take_step(numbers, at_random=policy is not None) for _ in range(self._steps)]
         self._count(self._env.num_envs * self._steps)
@@ -75,11 +75,9 @@ class DeviceEnvs(Envs):
         outcome = self._env.step(action)
         last = None if outcome.last is None else self._entries(outcome.last)
         after, seen = self._observe(self._seen, self._entries(outcome.observation), last, *outcome[2:5])
-        self._seen = (
-            seen | {"noise": step.pop(("next", "noise"), self._seen.get("noise"))}
-            if "noise" in self._seen
-            else seen
-        )
+        if "noise" in self._seen:
+            seen["noise"] = step.pop(("next", "noise"), self._seen["noise"])
+        self._seen = seen
         self._add_infos(outcome.info, after["next", "done"][:, 0])
         return step | after
 
@@ -112,7 +110,8 @@ class DeviceEnvs(Envs):
         )
         if not self._step.is_finite:
             raise EnvOutputError(
-                f"Before frame {self.frames:,}, the env gave an observation or a reward that is not finite. Mend the env."
+                f"Before frame {self.frames:,}, the env gave an observation or a reward that is not finite. "
+                "Mend the env."
             )
         count, returns, lengths = read.pop("ended").tolist()
         self._tally.ended.zero_()
@@ -141,7 +140,7 @@ class DeviceEnvs(Envs):
         for change in self._changes:
             change(self._env.env)
         own = tree_map_only(
-            Tensor, lambda tensor: tensor.to(self._device, copy=True), state.get("on device", {})
+            Tensor, lambda tensor: tensor.to(self.device, copy=True), state.get("on device", {})
         )
         if own:
             self._tally.ended.copy_(own["ended"])
@@ -162,7 +161,7 @@ class DeviceEnvs(Envs):
     def _close(self) -> None:
         if not self._closed:
             self._closed = True
-            self._env.env.close()
+            self._env.close()
 
 
 class _Step:
@@ -174,10 +173,7 @@ class _Step:
         self.is_finite = torch.ones((), dtype=torch.bool, device=tally.ended.device)
 
     def started(self, entries: Record) -> Record:
-        seen, rows = (
-            {key: each.clone() for key, each in self._features(entries).items()},
-            self._tally.running.shape[1],
-        )
+        seen, rows = self._own_features(entries), self._tally.running.shape[1]
         if self._moments:
             self._moments.update(seen["observation"])
         return seen | {
@@ -210,10 +206,7 @@ class _Step:
         truncated: Tensor,
     ) -> tuple[Record, Record]:
         """What belongs under "next", and the features that the following step starts from."""
-        done, seen = (
-            terminated | truncated,
-            {key: each.clone() for key, each in self._features(entries).items()},
-        )
+        done, seen = terminated | truncated, self._own_features(entries)
         # Where the simulator keeps the last observation to itself, the one before it is the nearest there is.
         ending = before if last is None else self._features(last)
         following = {
@@ -230,6 +223,10 @@ class _Step:
         }
         after = self._learned(following) | {name: column[:, None].clone() for name, column in outcome.items()}
         return {next_key(key): each for key, each in after.items()}, seen
+
+    def _own_features(self, entries: Record) -> Record:
+        """Copies, since a simulator may refill its tensors."""
+        return {key: each.clone() for key, each in self._features(entries).items()}
 
     def _learned(self, features: Record) -> Record:
         step = {key: each for key, each in features.items() if key != "noise"}

@@ -85,9 +85,7 @@ class Tally:
         self.scales = settings.normalize_rewards
         # Each row's return and length, and its discounted sums of rewards and of ones.
         self.running = torch.zeros(4, rows, device=device)
-        self.ended = torch.zeros(
-            3, device=device
-        )  # The count, and the sums of the returns and of the lengths.
+        self.ended = torch.zeros(3, device=device)  # The count, and the sums of returns and of lengths.
 
     def add(self, reward: Tensor, done: Tensor, terminated: Tensor) -> Tensor:
         """Takes `[rows]` tensors, and returns the reward as it is kept."""

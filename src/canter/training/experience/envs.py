@@ -65,8 +65,9 @@ class Stepping(Experience):
 class Envs(Stepping):
     """The run's `--num-envs` envs, wherever they are stepped. They count episodes and keep the normalisers."""
 
+    device: Any = None
+    """Where its batches lie, if they are a tensor env's tensors. None if they are NumPy arrays."""
     _loop: TightLoop | None = None
-    _device: Any = None  # Where its batches lie, if they are tensors.
     _rows_go_on = True  # Whether each row of a batch is the same env as in the batch before.
     _goals: Any = None  # With `--her`, the source sets the env's `Goals`.
     _spare: Any = None  # The env that those ask, if the training envs are in other processes.

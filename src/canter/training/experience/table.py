@@ -67,9 +67,7 @@ class Table:
         if self._number >= len(tables):
             return
         state = tables[self._number]
-        saved = [list(moves) for moves in state["moves"]][
-            : len(self._moves)
-        ]  # It may now have another share.
+        saved = [list(moves) for moves in state["moves"][: len(self._moves)]]  # Its share may have shrunk.
         self._moves[: len(saved)], self._rng.bit_generator.state = saved, state["rng"]
         self._states = np.concatenate([replay(self._game, moves) for moves in self._moves])
 

@@ -34,10 +34,8 @@ class Outputs:
         rows = Rows(batch, {key: key if following is None else next_key(key) for key in self._keys})
         chosen = np.arange(rows.count) if following is None else np.flatnonzero(following)
         call, size = self._call, min(rows.count, ROWS_AT_ONCE)
-        if not (
-            hasattr(call, "padded") or self._actor._interface.has_images
-        ):  # On a device, each call waits.
-            size = rows.count
+        if not (hasattr(call, "padded") or self._actor._interface.has_images):
+            size = rows.count  # On a device, each call waits.
         with evaluating(self._actor), torch.no_grad():
             chunks = (
                 call.padded(each, size) if hasattr(call, "padded") else call(each)
@@ -110,11 +108,9 @@ def _on_arrays(function: Callable[..., Record], actor: Any) -> Any:
 
     def plainly(arrays: Record, *constants: Any) -> Record:
         results = function(upload(arrays, device), *constants)
-        return (
-            {key: to_host(each) for key, each in results.items()}
-            if device.type == "cpu"
-            else download(results)
-        )
+        if device.type == "cpu":
+            return {key: to_host(each) for key, each in results.items()}
+        return download(results)
 
     return plainly
 

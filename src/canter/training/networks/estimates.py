@@ -39,7 +39,8 @@ class Estimates:
 
     def value(self, features: Record) -> Tensor | None:
         if self._critic is not None:
-            return self._critic(self._policy._encoded(features)[0].float())[:, 0] * self._weights.reward_scale
+            encoded = self._policy._encoded(features)[0].float()
+            return self._critic.to(encoded.device)(encoded)[:, 0] * self._weights.reward_scale
         if not self._policy.interface.discrete:
             return self._least_of_critics(features | {"action": self._policy.act(features)["action"]})
         if (values := self.q_values(features)) is None:
@@ -60,11 +61,15 @@ class Estimates:
         if self._critics is None:
             return None
         seen = self._policy._inputs(features)
-        values = self._critics.ensemble(wrap(seen, next(iter(seen.values())).shape[:1]))
+        critics = self._critics.to(self._policy.mean.device).ensemble
+        values = critics(wrap(seen, next(iter(seen.values())).shape[:1]))
         if not self._policy.interface.discrete:
             bins = values.shape[-1]
-            values = ValueBins(bins, self._settings.value_limit)(values) if bins > 1 else values[..., 0]
+            values = self._expected(values) if bins > 1 else values[..., 0]
         return values.amin(0) * self._weights.reward_scale
+
+    def _expected(self, logits: Tensor) -> Tensor:
+        return ValueBins(logits.shape[-1], self._settings.value_limit).to(logits.device)(logits)
 
     @functools.cached_property
     def _critic(self) -> Any:
@@ -100,7 +105,7 @@ class Estimates:
         if wanted != {name: weight.shape for name, weight in own.items()}:
             return None
         module.load_state_dict(own, strict=False)
-        return module.to(self._policy.mean.device)
+        return module
 
 
 def probabilities(policy: Any, features: Record) -> Tensor | None:
