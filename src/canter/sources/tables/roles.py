@@ -84,7 +84,11 @@ def _usual_role(name: str) -> str | None:
 
 def bare(name: str) -> str:
     """Without the word for its role: obs_stock, next_observation_stock and stock all name one thing."""
-    return re.sub(r"^(observations?|obs|actions?)[_./]?", "", _without_next(name))
+    return _without_role(_without_next(name))
+
+
+def _without_role(name: str) -> str:
+    return re.sub(r"^(observations?|obs|actions?)[_./]?", "", name)
 
 
 def _without_next(name: str) -> str:
@@ -93,9 +97,16 @@ def _without_next(name: str) -> str:
 
 def _paired(observed: list[int], free: Mapping[int, str], names: Sequence[str]) -> dict[str, list[int]]:
     """The observed columns and their next ones in the same order, if each has one that is named after it."""
-    following = {bare(name): place for place, name in free.items() if _without_next(name) != _plain(name)}
-    own = [place for place in observed if place not in following.values()]
-    paired = [following.get(bare(names[place]), -1) for place in own]
+    following = {
+        _without_role(_without_next(name)): place
+        for place, name in free.items()
+        if _without_next(name) != _plain(name)
+    }
+    # A name such as obs_time_to_next is a next one only if there is a column that it could follow.
+    present = {_without_role(_plain(names[place])) for place in observed}
+    following = {name: place for name, place in following.items() if name in present}
+    own = _in_order([place for place in observed if place not in following.values()], names)
+    paired = [following.get(_without_role(_plain(names[place])), -1) for place in own]
     is_whole = own and -1 not in paired and {*observed} <= {*own, *paired}
     return {"observation": own, "next_observation": paired} if is_whole else {}
 
