@@ -36,7 +36,9 @@ def train_canter(algorithm: str, work: dict, device: str):
     plain |= {"entropy_coeff": 0} if algorithm == "ppo" else {"alpha": 1.0, "n_step": 1}
     with tempfile.TemporaryDirectory() as out:
         options = {"out": out, "preset": False, "eval_episodes": 1, "progress": False}
-        agent = canter.train(algorithm, TorchPendulum, env_args={"device": device}, **work, **plain, **options)
+        agent = canter.train(
+            algorithm, TorchPendulum, env_args={"device": device}, **work, **plain, **options
+        )
     return agent.summary["train_seconds"], lambda seen: torch.as_tensor(agent.act(seen.cpu().numpy()))
 
 
@@ -74,14 +76,22 @@ def main(words: list[str] | None = None) -> int:
         parser.error("torch finds no GPU")
     start = time.perf_counter()
     print(f"On {torch.cuda.get_device_name(arguments.device) if is_cuda else arguments.device}:\n")
-    print("| algorithm | trainer | frames/s | return | canter's speed-up | target on a GPU |\n" + "| --- " * 6 + "|")
+    print(
+        "| algorithm | trainer | frames/s | return | canter's speed-up | target on a GPU |\n"
+        + "| --- " * 6
+        + "|"
+    )
     for algorithm in WORK:
         rates = {}
         for trainer in TRAINERS:
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
                 job = pool.submit(measure, trainer, algorithm, arguments.device, arguments.share)
                 rates[trainer], earned = job.result()
-            ratio = f"{rates['canter'] / rates[trainer]:.1f} | {TARGETS[trainer]}" if trainer in TARGETS else " | "
+            ratio = (
+                f"{rates['canter'] / rates[trainer]:.1f} | {TARGETS[trainer]}"
+                if trainer in TARGETS
+                else " | "
+            )
             print(f"| {algorithm} | {trainer} | {rates[trainer]:,.0f} | {earned:.0f} | {ratio} |", flush=True)
     print(f"\nThis took {time.perf_counter() - start:.0f} s.")
     return 0

@@ -23,7 +23,11 @@ def train_sb3(algorithm: str, work: dict, device: str):
     options["policy_kwargs"] = {"net_arch": list(work["hidden"])}
     env = _sb3_env(TorchPendulum(work["num_envs"], device))
     if algorithm == "ppo":
-        sizes = {"n_steps": work["rollout_steps"], "n_epochs": work["epochs"], "batch_size": work["minibatch_size"]}
+        sizes = {
+            "n_steps": work["rollout_steps"],
+            "n_epochs": work["epochs"],
+            "batch_size": work["minibatch_size"],
+        }
         model = PPO("MlpPolicy", env, **sizes, **options)
     else:
         sizes = {"batch_size": work["batch_size"], "learning_starts": work["warmup_frames"]}
@@ -119,7 +123,12 @@ def _torchrl_ppo(work: dict, env):
     mean, value = (MLP(3, 1, num_cells=work["hidden"], activation_class=nn.Tanh) for _ in range(2))
     actor = _torchrl_actor(nn.Sequential(mean, AddStateIndependentNormalScale(1)), IndependentNormal, {}, env)
     critic = ValueOperator(value).to(env.device)
-    options = {"entropy_bonus": False, "critic_coeff": 0.5, "loss_critic_type": "l2", "normalize_advantage": True}
+    options = {
+        "entropy_bonus": False,
+        "critic_coeff": 0.5,
+        "loss_critic_type": "l2",
+        "normalize_advantage": True,
+    }
     loss = ClipPPOLoss(actor, critic, **options)
     gae = GAE(gamma=work["gamma"], lmbda=0.95, value_network=critic, device=env.device)
     optimizer = torch.optim.Adam(loss.parameters(), work["lr"], fused=True)
@@ -140,13 +149,22 @@ def _torchrl_sac(work: dict, env):
     from torchrl.modules import MLP, TanhNormal, ValueOperator
     from torchrl.objectives import SACLoss, SoftUpdate
 
-    body, value = (MLP(*sizes, num_cells=work["hidden"], activation_class=nn.ReLU) for sizes in ((3, 2), (4, 1)))
-    actor = _torchrl_actor(nn.Sequential(body, NormalParamExtractor()), TanhNormal, {"low": -2.0, "high": 2.0}, env)
+    body, value = (
+        MLP(*sizes, num_cells=work["hidden"], activation_class=nn.ReLU) for sizes in ((3, 2), (4, 1))
+    )
+    actor = _torchrl_actor(
+        nn.Sequential(body, NormalParamExtractor()), TanhNormal, {"low": -2.0, "high": 2.0}, env
+    )
     critic = ValueOperator(value, in_keys=["observation", "action"]).to(env.device)
     loss = SACLoss(actor, critic, target_entropy=-1.0, loss_function="l2")
     loss.make_value_estimator(gamma=work["gamma"])
-    targets, optimizer = SoftUpdate(loss, tau=0.005), torch.optim.Adam(loss.parameters(), work["lr"], fused=True)
-    buffer = ReplayBuffer(storage=LazyTensorStorage(work["frames"], device=env.device), batch_size=work["batch_size"])
+    targets, optimizer = (
+        SoftUpdate(loss, tau=0.005),
+        torch.optim.Adam(loss.parameters(), work["lr"], fused=True),
+    )
+    buffer = ReplayBuffer(
+        storage=LazyTensorStorage(work["frames"], device=env.device), batch_size=work["batch_size"]
+    )
 
     def learn(batch):
         buffer.extend(batch.reshape(-1).select("observation", "action", "next"))

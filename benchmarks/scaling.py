@@ -80,7 +80,9 @@ def measure_replay(algorithm: str, steps: int) -> None:
         report(f"{name}: taking and storing {frames} frames", made.replay.collect, repeats=29, pause=0.2)
         pool, weights = made.experience._ray._pool, made.experience._ray.policy.state_dict()
         reply = pickle.dumps(pool.receive(0))
-        print(f"{name}: {len(reply) / steps:.0f} bytes a frame, {sum(w.nbytes for w in weights.values()):,} of weights")
+        print(
+            f"{name}: {len(reply) / steps:.0f} bytes a frame, {sum(w.nbytes for w in weights.values()):,} of weights"
+        )
 
 
 class Waiting(gymnasium.Wrapper):
@@ -95,14 +97,26 @@ class Waiting(gymnasium.Wrapper):
 
 
 def measure_waiting() -> None:
-    settings = {"frames": 20_000, "gamma": 0.98, "n_step": 3, "lr": 2e-3, "lr_schedule": "linear"}  # The preset's.
-    settings |= {"updates_per_frame": 0.5, "tau": 0.02, "ray": "local", "eval_episodes": 100, "progress": False}
+    settings = {
+        "frames": 20_000,
+        "gamma": 0.98,
+        "n_step": 3,
+        "lr": 2e-3,
+        "lr_schedule": "linear",
+    }  # The preset's.
+    settings |= {
+        "updates_per_frame": 0.5,
+        "tau": 0.02,
+        "ray": "local",
+        "eval_episodes": 100,
+        "progress": False,
+    }
     for actors, seed in (1, 0), (8, 0), (8, 1), (8, 2):
         with tempfile.TemporaryDirectory() as out:
             options = {"workers": actors, "seed": seed, "eval_env": "Pendulum-v1", "out": out}
             summary = canter.train("sac", Waiting, **settings, **options).summary
         rate = summary["frames"] / summary["train_seconds"]
-        print(f"{actors} actors, seed {seed}: {rate:,.0f} frames/s, {summary['updates']} updates, return {summary['return']:.0f}")
+        print(f"{actors} actors, seed {seed}: {rate:,.0f} frames/s, return {summary['return']:.0f}")
 
 
 def measure_ranks() -> None:

@@ -10,7 +10,7 @@ from tensordict.nn import TensorDictModule
 import canter
 from canter.collectors import MultiSyncCollector
 from canter.envs import GymEnv
-from canter.training.devices.envs import DeviceEnvs
+from canter.training.experience.device_envs import DeviceEnvs
 from tests.algorithms.building import built, run_to
 from tests.devices import stand_in
 from tests.devices.simulators import LikeIsaacLab, LikeManiSkill
@@ -65,7 +65,9 @@ def with_inputs(name, folder):
         from tests.tiny_models import save_model
 
         save_model(folder / "model")
-        (folder / env).write_text("".join(json.dumps({"prompt": f"say {w}", "answer": w}) + "\n" for w in "abcd"))
+        (folder / env).write_text(
+            "".join(json.dumps({"prompt": f"say {w}", "answer": w}) + "\n" for w in "abcd")
+        )
         return folder / env, settings | {
             "model": str(folder / "model"),
             "reward": "tests.tiny_models:first_word",
@@ -93,7 +95,10 @@ def test_it_trains_and_goes_on_without_float64(train, tmp_path, name):
     env, settings = with_inputs(name, tmp_path)
     with stand_in.without_float64(), counting() as cost:
         agent = train(name.partition("-")[0], env, device=DEVICE, preset=False, **settings)
-        before, longer = weights(agent), {key: 2 * settings[key] for key in {"frames", "updates"} & {*settings}}
+        before, longer = (
+            weights(agent),
+            {key: 2 * settings[key] for key in {"frames", "updates"} & {*settings}},
+        )
         after = weights(canter.resume(agent.run, progress=False, **longer))
     assert cost["uploads"]
     assert after.isfinite().all()
@@ -220,7 +225,9 @@ def test_an_agent_acts_alike_after_its_policy_has_moved(train, name):
 def test_workers_that_act_on_the_cpu_never_meet_the_device():
     """They have not registered it, so its tensors would not even unpickle there."""
     policy = TensorDictModule(torch.nn.Linear(3, 1), ["observation"], ["action"]).to(DEVICE)
-    collector = MultiSyncCollector([lambda: GymEnv("Pendulum-v1")], policy, frames_per_batch=4, policy_device="cpu")
+    collector = MultiSyncCollector(
+        [lambda: GymEnv("Pendulum-v1")], policy, frames_per_batch=4, policy_device="cpu"
+    )
     try:
         torch.nn.init.zeros_(policy.module.weight), torch.nn.init.ones_(policy.module.bias)
         collector.update_policy_weights_()

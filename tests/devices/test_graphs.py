@@ -9,7 +9,14 @@ from tests.capturing.test_cuda import device  # noqa: F401
 from tests.runs.applied import assert_same_run, until
 
 PENDULUM = "examples.torch_pendulum:TorchPendulum"
-SMALL = {"hidden": (8,), "num_envs": 8, "frames": 640, "log_every": 64, "eval_episodes": 1, "lr_schedule": "linear"}
+SMALL = {
+    "hidden": (8,),
+    "num_envs": 8,
+    "frames": 640,
+    "log_every": 64,
+    "eval_episodes": 1,
+    "lr_schedule": "linear",
+}
 REPLAY = SMALL | {"warmup_frames": 32, "batch_size": 8, "updates_per_frame": 1 / 8}
 RUNS = {
     "ppo": SMALL | {"rollout_steps": 8, "epochs": 2, "minibatch_size": 32, "clip_schedule": "linear"},

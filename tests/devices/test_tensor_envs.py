@@ -1,4 +1,4 @@
-"""Envs on tensors. The CPU takes the same path as a GPU, so its values are held here; `on_stand_in.py` counts transfers."""
+"""Envs on tensors. The CPU takes a GPU's path, so values are held here. `on_stand_in.py` counts transfers."""
 
 import gymnasium
 import numpy as np
@@ -9,7 +9,7 @@ import canter
 from canter.core.moments import RunningMoments
 from canter.core.transfers import download, upload
 from canter.training.advantages import Advantages
-from canter.training.devices.tallies import DeviceMoments
+from canter.training.experience.tallies import DeviceMoments
 from examples.torch_pendulum import TorchPendulum
 from tests.algorithms.building import built, run_to
 from tests.devices.simulators import LikeIsaacLab, LikeManiSkill
@@ -46,8 +46,9 @@ def test_no_step_leads_into_another_episode(simulator, last_step):
 
 def test_advantages_are_those_of_the_host():
     with built("ppo", LikeManiSkill, **RAW, rollout_steps=16) as ppo:
-        batch, advantages = ppo.experience.collect(), next(
-            part for part in vars(ppo).values() if isinstance(part, Advantages)
+        batch, advantages = (
+            ppo.experience.collect(),
+            next(part for part in vars(ppo).values() if isinstance(part, Advantages)),
         )
         ours, explained = advantages(batch), float(advantages.explained_variance)
         theirs = advantages({key: tensor.numpy() for key, tensor in batch.items()})
@@ -102,7 +103,9 @@ def test_a_record_travels_whole():
 @pytest.mark.parametrize("simulator", [LikeIsaacLab, LikeManiSkill])
 @pytest.mark.parametrize("through_the_host", [{}, {"frame_stack": 2}])
 def test_figures_evaluation_and_acting(train, simulator, through_the_host):
-    agent = train("a2c", simulator, frames=60, num_envs=4, rollout_steps=15, eval_episodes=8, **through_the_host)
+    agent = train(
+        "a2c", simulator, frames=60, num_envs=4, rollout_steps=15, eval_episodes=8, **through_the_host
+    )
     row = rows_of(agent.run)[0]
     assert (row["episodes"], row["return"], row["length"]) == (16, (10 * 6 + 6 * 15) / 16, 60 / 16)
     assert row.get("info/steps") == (60 / 16 if simulator is LikeManiSkill else None)
@@ -116,7 +119,10 @@ def test_a_resumed_run_equals_the_unbroken_one(train, algorithm, settings):
     settings = settings | {"frames": 256, "num_envs": 8, "rollout_steps": 8, "log_every": 64, "hidden": [8]}
     settings |= {"eval_episodes": 1} | ({"updates_per_frame": 0.1} if algorithm == "stride" else {})
     name = "examples.torch_pendulum:TorchPendulum"
-    whole, broken = train(algorithm, name, **settings), train(algorithm, name, **settings, callback=until(128))
+    whole, broken = (
+        train(algorithm, name, **settings),
+        train(algorithm, name, **settings, callback=until(128)),
+    )
     canter.resume(broken, progress=False)
     assert_same_run(whole.run, broken.run)
 

@@ -1,22 +1,24 @@
 """How much better each collected action was than its critic expected."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from canter.collectors.remote import POLICY_VERSION
 from canter.core.arrays import to_host
-from canter.core.record import Record, wrap
+from canter.core.record import Record, next_key, wrap
 from canter.objectives.keys import MASK_KEY
 from canter.objectives.value import GAE
-from canter.objectives.value.functional import vtrace_advantage_estimate
-from canter.training.devices.rollouts import with_advantages
+from canter.objectives.value.functional import generalized_advantage_estimate, vtrace_advantage_estimate
 from canter.training.networks.acting import Outputs, evaluating
 from canter.training.networks.critics import Critic
 from canter.training.rows import Rows
 
 _OUTCOME = (("next", "reward"), ("next", "done"), ("next", "terminated"))
+_BYTES_AT_ONCE = 2**26
 
 
 class Advantages:
@@ -37,7 +39,7 @@ class Advantages:
 
     def __call__(self, batch: Record) -> Record:
         if isinstance(done := batch["next", "done"], torch.Tensor):
-            batch, self.explained_variance = with_advantages(batch, self._actor, self._critic, *self._factors)
+            batch, self.explained_variance = _on_device(batch, self._actor, self._critic, *self._factors)
             return batch
         value = self._values(batch).reshape(done.shape)
         # A step's next value is the following step's own, except where the episode or the batch ends.
@@ -83,3 +85,25 @@ class Advantages:
                 ]  # A memory starts each step from its stored state.
                 parts.append(to_host(head.get_dist(steps).log_prob(steps["action"])))
         return np.concatenate(parts).reshape(batch["action_log_prob"].shape)
+
+
+@torch.no_grad()
+def _on_device(batch: Record, actor: Any, critic: Any, gamma: float, lmbda: float) -> tuple[Record, Tensor]:
+    """The batch with its advantages, and the explained variance."""
+    done = batch["next", "done"]
+
+    def values(source: Callable[[str], Any]) -> Tensor:
+        inputs = [batch[source(key)].flatten(0, 1) for key in actor._input_keys]
+        rows = max(_BYTES_AT_ONCE * len(inputs[0]) // sum(4 * each.numel() for each in inputs), 1)
+        chunks = (
+            dict(zip(actor._input_keys, own, strict=True))
+            for own in zip(*(x.split(rows) for x in inputs), strict=True)
+        )
+        return torch.cat([critic(actor._encode(chunk)[0]) for chunk in chunks]).view(done.shape)
+
+    with evaluating(actor):
+        value, next_value = values(str), values(next_key)
+    outcome = batch["next", "reward"], done, batch["next", "terminated"]
+    advantage, target = generalized_advantage_estimate(gamma, lmbda, value, next_value, *outcome)
+    explained = 1 - advantage.var(correction=0) / (target.var(correction=0) + 1e-12)
+    return batch | {"advantage": advantage, "value_target": target}, explained

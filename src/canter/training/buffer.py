@@ -48,8 +48,8 @@ class StepBuffer(ReplayBuffer):
     def in_lanes(self, lanes: int) -> Iterator[Record]:
         """Its steps as batches of that many rows, each env's after the other's. A few may be left over."""
         oldest, size, capacity, before = ring_of(self.storage)
-        rows = (oldest + np.arange(size).reshape(-1, before).T.ravel()) % capacity
-        rows = rows[size % lanes :].reshape(lanes, -1)
+        by_env = (oldest + np.arange(size).reshape(-1, before).T.ravel()) % capacity
+        rows = by_env[size % lanes :].reshape(lanes, -1)
         for start in range(0, rows.shape[1], _STEPS_AT_ONCE):
             own = rows[:, start : start + _STEPS_AT_ONCE]
             steps = self.storage._gather(own.ravel())

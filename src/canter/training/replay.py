@@ -13,7 +13,7 @@ from canter.core.seeding import derive_seed
 from canter.data import PrioritizedSampler
 from canter.data.samplers.episodes import DONE, TRAJ_IDS
 from canter.training.buffer import StepBuffer
-from canter.training.devices.buffer import DeviceBuffer
+from canter.training.device_buffer import DeviceBuffer
 from canter.training.experience.envs import Envs
 from canter.training.hindsight import Hindsight
 from canter.training.networks.acting import random_actions
@@ -135,7 +135,9 @@ class Replay:
         self._warmup = state.get("warmup", self._warmup)
         if self._envs.device:
             self._buffer.load_state_dict(saved)
-            return self._buffer.cut_episodes() if self._envs._restarts else None
+            if self._envs._restarts:
+                self._buffer.cut_episodes()
+            return
         # A buffer that is no larger than its run has never wrapped, so it can grow when the run is lengthened.
         size = max(saved["settings"]["max_size"], self._buffer.storage.max_size)
         self._allocate(size)

@@ -11,7 +11,6 @@ from canter.core.record import FLAGS, Key, Record
 from canter.objectives.keys import MASK_KEY
 from canter.objectives.ppo import DEVIATION_FLOOR
 from canter.objectives.statistics import standardized
-from canter.training.devices.rollouts import shuffled
 
 ROWS_AT_ONCE = 256
 _BYTES_AT_ONCE = 2**17  # Small minibatches are gathered together, as many as stay in the cache.
@@ -66,7 +65,7 @@ def minibatches(
     ranks, steps, length = experience._ranks, batch["next", "done"].shape[-2], None
     standardizes = "advantage" in batch and getattr(experience._settings, "normalize_advantage", False)
     if isinstance(batch["next", "done"], torch.Tensor):
-        yield from shuffled(
+        yield from _of_tensors(
             {key: each for key, each in batch.items() if _is_kept(key)}, size, epochs, standardizes
         )
         return
@@ -107,3 +106,23 @@ def _standardized(advantages: np.ndarray, mask: np.ndarray | None, ranks: Any) -
     joined = torch.from_numpy(ranks.stack(advantages))
     counted = None if mask is None else torch.from_numpy(mask)[None, ..., None]
     return standardized(joined, DEVIATION_FLOOR, [1], counted)[ranks.rank].numpy()
+
+
+def _of_tensors(steps: Record, size: int | None, epochs: int, standardizes: bool) -> Iterator[Record]:
+    """The same minibatches, drawn on the rollout's device."""
+    flat = {key: tensor.flatten(0, 1) for key, tensor in steps.items()}
+    count, device = len(flat["action"]), flat["action"].device
+    parts = math.ceil(count / size) if size else 1
+    bounds = torch.arange(parts + 1, device=device)[:, None] * count // parts
+    places = bounds[:-1] + torch.arange(math.ceil(count / parts), device=device)
+    masks, places = places < bounds[1:], torch.minimum(places, bounds[1:] - 1)
+    for _ in range(epochs):
+        order = torch.randperm(count, device=device).index_select(0, places.view(-1)).view_as(places)
+        for rows, mask in zip(order, masks, strict=True):
+            taken = {key: tensor.index_select(0, rows) for key, tensor in flat.items()}
+            if count % parts:
+                taken[MASK_KEY] = mask
+            if standardizes:
+                counted = mask[:, None] if count % parts else None
+                taken["advantage"] = standardized(taken["advantage"], DEVIATION_FLOOR, [1], counted)
+            yield taken

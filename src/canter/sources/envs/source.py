@@ -33,7 +33,7 @@ from canter.sources.trial import Trial
 from canter.sources.trust import vet_gymnasium_ids
 from canter.sources.user_code import import_callable, import_module, is_import_path, users_code, wrong_family
 from canter.sources.wrappers import Wrapper
-from canter.training.devices.envs import DeviceEnvs
+from canter.training.experience.device_envs import DeviceEnvs
 from canter.training.experience.envs import Envs
 from canter.training.hindsight import Goals
 from canter.training.networks.layers import takes_entries

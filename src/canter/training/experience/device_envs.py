@@ -18,10 +18,10 @@ from canter.core.transfers import download
 from canter.envs.adapters.lasting_state import offered, offers_state
 from canter.envs.adapters.stacks import layers
 from canter.envs.adapters.tensor_env import TensorEnv
-from canter.training.devices.tallies import DeviceMoments, Tally
 from canter.training.experience.base import Experience
 from canter.training.experience.envs import Envs
 from canter.training.experience.infos import InfoLog
+from canter.training.experience.tallies import DeviceMoments, Tally
 from canter.training.networks.acting import evaluating
 from canter.training.networks.policy import DRAWS
 from canter.training.spaces.features import OBSERVATION_CLIP, OBSERVATION_EPS
