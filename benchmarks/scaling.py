@@ -23,7 +23,7 @@ from benchmarks.isolated import require_isolation
 from canter.core.ranks import joined_ranks
 from canter.runs.launch import _built
 from canter.runs.planning import plan_run
-from canter.sources.envs.source import env_source
+from canter.sources.envs.naming import env_source
 
 
 def report(what: str, call: Callable[[], object], repeats: int = 9, pause: float = 0.0) -> None:

@@ -25,8 +25,8 @@ from canter.modules import MLP
 from canter.runs.catalogue import algorithm_class
 from canter.runs.folder import RunFolder
 from canter.runs.scaling import made_algorithm, own_settings
+from canter.sources.envs.naming import env_source
 from canter.sources.envs.opening import open_source
-from canter.sources.envs.source import env_source
 
 UPDATES = [
     ("ppo", "CartPole-v1", {"backend": "fused", "minibatch_size": 16, "epochs": 2}),

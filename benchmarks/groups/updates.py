@@ -10,7 +10,7 @@ def learning(algorithm: str, backend: str) -> Workload:
     def setup(library: str) -> Iterator[Callable[[], object]]:
         from canter.runs.launch import _built
         from canter.runs.planning import plan_run
-        from canter.sources.envs.source import env_source
+        from canter.sources.envs.naming import env_source
 
         given = canter_settings(algorithm, backend) | {"frames": 100_000, "threads": 1, "seed": 0}
         source = env_source(WORK[algorithm].env, {})

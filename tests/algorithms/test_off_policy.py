@@ -12,7 +12,7 @@ from canter.core.errors import UsageError
 from canter.core.record import wrap
 from canter.runs.catalogue import algorithm_class
 from canter.runs.folder import RunFolder
-from canter.sources.envs.source import env_source
+from canter.sources.envs.naming import env_source
 from canter.training.buffer import bytes_per_row
 from tests.algorithms import building
 from tests.algorithms.building import run_to

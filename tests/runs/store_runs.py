@@ -2,6 +2,7 @@
 
 The fixtures of a released format stand for what users have on disk, so they are never written anew. Once a
 release brings a new format, run `python -m tests.runs.store_runs tests/runs/fixtures/format-N` with its code.
+In a folder that exists, it only adds the runs that are missing, such as those of a new algorithm.
 
 Each run NAME is interrupted, and NAME.json holds what the code that wrote it answered. `inputs/` is the
 working directory of all runs: it has the datasets, the prompts and the start model.
@@ -65,6 +66,13 @@ RUNS = {
         "Pendulum-v1",
         "fused",
         _REPLAY | {"num_critics": 3, "target_critics": 3, "policy_delay": 2, "updates_per_frame": 1},
+    ),
+    "stride": ("Pendulum-v1", "fused", _REPLAY | {"bins": 11}),
+    "stride-discrete": ("CartPole-v1", "torch", _REPLAY | {"bins": 11}),
+    "bc": (
+        "minari:stored/pendulum-v0",
+        "torch",
+        {"hidden": [8], "normalize_observations": True, "batch_size": 8},
     ),
     "iql": ("minari:stored/pendulum-v0", "torch", _OFFLINE),
     "cql": (
@@ -205,7 +213,8 @@ def _store(name, folder, scratch):
 
     summary = canter.resume(run, progress=False).summary
     expected |= {"frames": summary["frames"], "updates": summary["updates"]}
-    if "batch_size" in RUNS[name][2]:
+    # A batch larger than the buffer is refused once a checkpoint knows its settings.
+    if "batch_size" in RUNS[name][2] and not name.startswith(("stride", "bc")):
         expected["next_update"] = next_update(shutil.copytree(folder / name, scratch / name))
     lines = ",\n".join(f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in expected.items())
     (folder / f"{name}.json").write_text(f"{{\n{lines}\n}}\n", "utf-8")
@@ -213,13 +222,13 @@ def _store(name, folder, scratch):
 
 def main(folder):
     inputs = folder / "inputs"
-    if inputs.exists():
-        raise SystemExit(f"{folder} already holds stored runs, which must stay as they are.")
-    inputs.mkdir(parents=True)
+    is_new = not inputs.exists()
+    inputs.mkdir(parents=True, exist_ok=True)
     os.environ["MINARI_DATASETS_PATH"] = str(inputs / "datasets")
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(inputs):
-        _write_inputs(Path(scratch))
-        for name in RUNS:
+        if is_new:
+            _write_inputs(Path(scratch))
+        for name in (name for name in RUNS if not (folder / name).exists()):
             _store(name, folder, Path(scratch))
             print(f"Stored {name}.", flush=True)
 

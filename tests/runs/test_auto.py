@@ -15,7 +15,7 @@ from canter.core.errors import UsageError
 from canter.runs.choosing import choose_algorithm, choose_settings
 from canter.runs.given import Given
 from canter.search.games.in_a_row import TicTacToe
-from canter.sources.envs.source import env_source
+from canter.sources.envs.naming import env_source
 from tests.toy_datasets import minari, random_steps  # noqa: F401
 from tests.toy_tasks import Match
 from tests.toy_teams import Counters

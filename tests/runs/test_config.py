@@ -7,7 +7,7 @@ from canter.algorithms import _BUILT_IN
 from canter.core.errors import UsageError
 from canter.runs.config import RunConfig, presets, read_config_file
 from canter.runs.planning import plan_run
-from canter.sources.envs.source import env_source
+from canter.sources.envs.naming import env_source
 
 TEXT = 'frames = 1e6\nnum-envs = 8\nhidden = [32, 16]\nlr_schedule = "constant"\n\n[env-args]\ng = 9.5\n'
 

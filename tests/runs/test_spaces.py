@@ -11,7 +11,7 @@ from torch import nn
 
 import canter
 from canter.core.errors import UsageError
-from canter.sources.envs.source import env_source
+from canter.sources.envs.naming import env_source
 from tests.runs.test_drawn_spaces import run_file
 from tests.runs.test_training import resume, stop_at_frame, weights
 from tests.runs.test_users_envs import TINY

@@ -15,6 +15,7 @@ from canter.core.ranks import Ranks, joined_ranks, rank_count
 from canter.core.seeding import derive_seed
 from canter.runs.catalogue import algorithm_class, built_in_ancestor
 from canter.runs.isolation import plain_torch
+from canter.sources.envs.tensors import tensor_experience
 from canter.training import Dataset, Envs, OfflineSettings, SelfPlay
 from canter.training.algorithm import Algorithm
 from canter.training.experience.rank_envs import RankEnvs
@@ -92,7 +93,8 @@ def made_algorithm(name: str, settings: Any, source: Any, ranks: Ranks) -> Itera
         batch = source.make_training_batch(settings)
         experience = source.with_goals(RankEnvs(batch, source.interface, settings, ranks), settings, batch)
     elif steps_envs and source.device is not None:
-        experience = _of_tensor_env(algorithm_class(name), settings, source)
+        own = None if built_in_ancestor(algorithm_class(name)) else f"{name}, which is given NumPy's arrays"
+        experience = tensor_experience(source, settings, own)
     else:
         experience = source.make_experience(settings)
         experience._ranks = ranks
@@ -103,17 +105,6 @@ def made_algorithm(name: str, settings: Any, source: Any, ranks: Ranks) -> Itera
             yield algorithm
     finally:
         experience._close()
-
-
-def _of_tensor_env(kind: Any, settings: Any, source: Any) -> Any:
-    own = None if built_in_ancestor(kind) else f"{kind.__name__}, which is given NumPy's arrays"
-    obstacle = own or source.obstacle_to_device(settings)
-    experience = source.make_experience(settings) if obstacle else source.make_device_experience(settings)
-    through_the_host = f"The env's tensors pass through the host on every step, because of {obstacle}."
-    experience._notes.append(
-        through_the_host if obstacle else f"All of the training stays on {source.device}."
-    )
-    return experience
 
 
 def with_other_ranks(checkpoint: dict[str, Any], ranks: Ranks) -> dict[str, Any]:

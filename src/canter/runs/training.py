@@ -20,6 +20,7 @@ from canter.runs.folder import RunFolder
 from canter.runs.given import Given
 from canter.runs.isolation import plain_torch
 from canter.runs.loading import agent_class
+from canter.runs.pacing import Pacing
 from canter.runs.progress import Reporter
 from canter.runs.scaling import own_part, with_other_ranks
 from canter.runs.signals import deferred_interrupts
@@ -29,9 +30,6 @@ from canter.training.algorithm import Algorithm
 from canter.training.experience.envs import Stepping
 
 _SCORES = "return", "success_rate", "eval_return", "eval_success_rate"  # What the progress bar shows.
-_ROWS_PER_RUN = 200
-_EVALUATIONS_PER_RUN = 50  # With --stop-at alone.
-_TICKS_PER_RUN = 1000  # How often a run by the clock reads it.
 _SECONDS_BETWEEN_CHECKPOINTS = 60.0
 _WORK_PER_EVALUATION = 4  # By the clock, those of --stop-at would otherwise crowd out the training.
 _WORK_PER_SAVING = 50  # Train at least this many times as long as the last checkpoint took.
@@ -72,13 +70,8 @@ class Training:
         self.algorithm, self.position, self.ranks = algorithm, _Position(), run.ranks
         self._run, self._folder, self._reporter = run, run.folder, reporter
         self._steering = Steering(callback, LiveRun(algorithm.experience, self.agent), run.ranks)
-        self._settings = settings = algorithm.settings
-        self._experience = algorithm.experience
-        length = self._experience._length
-        self._log_every = settings.log_every or (length and math.ceil(length / _ROWS_PER_RUN))
-        self._evaluations = self._experience._evaluations or _EVALUATIONS_PER_RUN * (
-            settings.stop_at is not None
-        )
+        self._settings, self._experience = algorithm.settings, algorithm.experience
+        self._pacing = Pacing(self._settings, self._experience)
         self._next_save, self._saved_frames, self._next_evaluation = math.inf, -1, 0.0
         self._circumstances = dict(circumstances)  # Further entries of each checkpoint.
         self._unread: dict[str, Any] = {}
@@ -114,24 +107,22 @@ class Training:
         return agent
 
     def _train(self) -> None:
-        position, on_any_rank = self.position, self.ranks.any
+        position, pacing, on_any_rank = self.position, self._pacing, self.ranks.any
         with deferred_interrupts() as interrupted, self._reporter, self._rescue(interrupted):
             position.rows = self.ranks.led(self._folder.keep_metrics, position.rows)
             self.save()
             stop, now = position.reached_target or self._is_over(), time.perf_counter()
             began = now - position.elapsed
             while not (stop or on_any_rank(interrupted.is_set())):
-                before, evaluated, logged = self.frames, self._evaluations_due(), self._rows_due()
+                saved, evaluated, logged = pacing.checkpoints(), pacing.evaluations(), pacing.rows()
                 now = self._advance_until_due(now, interrupted)
                 self._set_clock(now - began)
-                evaluates, stop = self._evaluations_due() > evaluated, self._is_over()
+                evaluates, stop = pacing.evaluations() > evaluated, self._is_over()
                 evaluates = evaluates and (stop or not on_any_rank(now < self._next_evaluation))
-                if evaluates or stop or self._rows_due() > logged:
+                if evaluates or stop or pacing.rows() > logged:
                     stop |= self._log(evaluates)
                     now = time.perf_counter()
-                if on_any_rank(now > self._next_save) or self._passed(
-                    self._settings.checkpoint_every, before
-                ):
+                if on_any_rank(now > self._next_save) or pacing.checkpoints() > saved:
                     self.save()
                 if now > self._reporter.next_draw:
                     self._draw()
@@ -146,13 +137,8 @@ class Training:
 
     def _advance_until_due(self, start: float, interrupted: threading.Event) -> float:
         """Until the loop may have something to do. Returns the time. Ranks must agree, so they take one batch."""
-        settings, experience, advance = self._settings, self._experience, self.algorithm.advance
-        frames, length = experience.frames, experience._length
-        periods = filter(None, [self._log_every, settings.eval_every, settings.checkpoint_every])
-        due = min([length or math.inf, *((frames // every + 1) * every for every in periods)])
-        if self._evaluations and length and not settings.eval_every:
-            due = min(due, (self._evaluations_due() + 1) * length // self._evaluations)
-        tick = math.inf if length else start + 60 * settings.minutes / _TICKS_PER_RUN
+        experience, advance = self._experience, self.algorithm.advance
+        frames, due, tick = experience.frames, self._pacing.next_frame(), start + self._pacing.tick
         deadline = min(self._next_save, self._reporter.next_draw, tick) if self.ranks.size == 1 else 0
         while True:
             self._take(advance(), frames)
@@ -211,22 +197,6 @@ class Training:
         if not self._experience._length:  # Ranks must agree on their schedules, and on the end.
             self._experience._seconds = self.ranks.led(float, elapsed)
 
-    def _evaluations_due(self) -> int:
-        return self._due(self._settings.eval_every, self._evaluations)
-
-    def _rows_due(self) -> int:
-        return self._due(self._log_every, _ROWS_PER_RUN)
-
-    def _due(self, every: int | None, per_run: int) -> int:
-        """So far in the run: one for `every` frames, or else so many `per_run`."""
-        if every:
-            return self.frames // every
-        length = self._experience._length
-        return per_run * self.frames // length if length else int(per_run * self._experience.progress)
-
-    def _passed(self, every: int | None, before: int) -> bool:
-        return every is not None and self.frames // every > before // every
-
     def _log(self, evaluates: bool) -> bool:
         """Write a row of metrics, and say whether to stop."""
         algorithm, position = self.algorithm, self.position
@@ -270,9 +240,7 @@ class Training:
             raise
         except Exception as error:
             self._require_finite_weights()  # If they are not, that is why the env failed.
-            if (
-                interrupted.is_set() and self.ranks.size == 1
-            ):  # The signal has ended a simulator's own process.
+            if interrupted.is_set() and self.ranks.size == 1:  # The signal has ended a simulator's process.
                 with contextlib.suppress(Exception):
                     self.save()
             if self.frames > self.policy_frames and not self.ranks.rank:

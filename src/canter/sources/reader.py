@@ -84,9 +84,12 @@ class Reader:
         return overlooks
 
 
+JOINT = Reader(takes_parts=False)  # One choice among all combinations of an action's parts.
+
+
 def reader_in(settings: Mapping[str, Any]) -> Reader:
     own = {name: settings.get(name) for name in ("max_entities", "frame_stack")}
-    return replace(settings.get(READER) or Reader(takes_parts=False), **own)
+    return replace(settings.get(READER) or JOINT, **own)
 
 
 def _require_same_spaces(before: Interface, now: Interface) -> None:

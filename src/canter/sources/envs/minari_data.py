@@ -17,7 +17,8 @@ from canter.core.options import options_of
 from canter.sources.base import evaluated_in
 from canter.sources.envs.datasets import Logged
 from canter.sources.envs.masking import has_mask_inside, is_plain_mask, require_fitting_mask
-from canter.sources.envs.source import EnvSource, env_source
+from canter.sources.envs.naming import env_source
+from canter.sources.envs.source import EnvSource
 from canter.sources.reader import Reader, reader_in
 from canter.sources.trust import Recorded
 from canter.sources.user_code import import_callable, users_code

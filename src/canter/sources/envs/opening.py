@@ -9,7 +9,8 @@ from canter.core.errors import UsageError
 from canter.sources.base import Env, evaluated_in
 from canter.sources.envs.datasets import DatasetSource, Logged
 from canter.sources.envs.minari_data import open_minari
-from canter.sources.envs.source import EnvSource, env_source
+from canter.sources.envs.naming import env_source
+from canter.sources.envs.source import EnvSource
 from canter.sources.reader import Reader, reader_in
 from canter.sources.tables.cells import is_table
 from canter.sources.tables.steps import LoggedSteps
