@@ -12,7 +12,6 @@ from canter.core.arguments import merged
 from canter.core.errors import UsageError
 from canter.core.options import flag, options_of
 from canter.core.process_streams import private_streams
-from canter.core.ranks import rank_count
 from canter.runs.catalogue import algorithm_class
 from canter.runs.config import peek_at_config_file
 from canter.runs.folder import RunFolder
@@ -73,7 +72,7 @@ def choose_settings(algorithm: str, source: Any, given: Mapping[str, Any]) -> di
     assert isinstance(source, EnvSource)
     interface, kind = source.interface, algorithm_class(algorithm).Settings
     plain = kind(**source.defaults(kind))
-    is_free = _is_free(source, given.get("workers", 0))
+    is_free = _is_free(source, given.get("workers", 0) or given.get("ray"))
     frames = given.get("frames") or (_FRAMES_IN_A_FREE_ENV if is_free else plain.frames)
     updates = _UPDATES_IN_A_FREE_ENV if is_free else _UPDATES
     rate = min(plain.updates_per_frame, max(updates / frames, 1 / 32 if is_free else 1 / 4))
@@ -83,6 +82,7 @@ def choose_settings(algorithm: str, source: Any, given: Mapping[str, Any]) -> di
     # Side by side, envs share one call of the network. That pays where the env is cheap beside it.
     wanted = math.ceil(1 / rate) if is_free else 4 if interface.has_images else 1
     envs = max(min(wanted, frames // (_EPISODES_OF_EACH_ENV * limit)), given.get("workers", 0), 1)
+    envs = max(envs, source.rows_per_env)
     chosen = {"preset": False, "num_envs": envs, "updates_per_frame": rate}
     chosen["warmup_frames"] = min(max(3 * limit, plain.warmup_frames), frames // 5)
     if interface.discrete and _time_limit(source) >= _USUAL_TIME_LIMIT:  # Its end may be far away.
@@ -96,7 +96,8 @@ def explanation(choice: Choice, settings: Any, source: Any) -> str:
     text = f"auto chose {choice.algorithm}, since {choice.reason}."
     if choice.algorithm != "stride":
         return text
-    cost = "compiled, so frames are cheap" if _is_free(source, settings.workers) else "stepped in Python"
+    cheap = f"{'compiled' if source.is_compiled else 'batched'}, so frames are cheap"
+    cost = cheap if _is_free(source, settings.workers) else "stepped in Python"
     if source.interface.has_images:
         cost = "seen through images"
     limit = f"at most {source.time_limit:,} steps" if _time_limit(source) else "no known limit"
@@ -138,8 +139,6 @@ def _candidates(env: Env, settings: Mapping[str, Any]) -> tuple[Choice, str | No
         return Choice("ppo", f"there are more than {_MOST_VALUED_OPTIONS} actions to choose from"), None
     if actions.kind == "unbounded continuous":
         return Choice("ppo", "the actions have no bounds"), None
-    if rank_count() > 1:
-        return Choice("ppo", "it trains under torchrun"), None
     kind = f"one of {options} choices" if actions.counts else f"a bounded vector of length {actions.numbers}"
     return Choice("stride", f"an action is {kind}"), "ppo"
 
@@ -148,8 +147,9 @@ def _is_logged(env: Env) -> bool:
     return is_table(env) or str(env).startswith("minari:")
 
 
-def _is_free(source: EnvSource, workers: int) -> bool:
-    return source.is_compiled and not workers and not source.interface.has_images
+def _is_free(source: EnvSource, workers: Any) -> bool:
+    is_cheap = source.is_compiled or source.device is not None
+    return is_cheap and not workers and not source.interface.has_images
 
 
 def _time_limit(source: EnvSource) -> int:

@@ -53,6 +53,8 @@ def choose_device(name: str, wants_gpu: bool) -> str:
 
 
 def is_available(device: torch.device) -> bool:
-    if device.type == "cuda":
-        return torch.cuda.is_available() and (device.index or 0) < torch.cuda.device_count()
-    return device.type == "cpu" or (device.type == "mps" and torch.backends.mps.is_available())
+    if device.type == "cpu":
+        return True
+    if not hasattr(module := getattr(torch, device.type, torch), "is_available"):
+        return False
+    return module.is_available() and (device.index or 0) < module.device_count()

@@ -41,9 +41,9 @@ class Rows:
             taken[name] = array[np.unravel_index(rows, self._shape)]
         return taken
 
-    def chunks(self, rows: np.ndarray) -> Iterator[Record]:
+    def chunks(self, rows: np.ndarray, size: int = ROWS_AT_ONCE) -> Iterator[Record]:
         """Those rows a few at a time, so that a rollout of images never lies in memory as floats."""
-        return (self.take(rows[start : start + ROWS_AT_ONCE]) for start in range(0, len(rows), ROWS_AT_ONCE))
+        return (self.take(rows[start : start + size]) for start in range(0, len(rows), size))
 
 
 def minibatches(
@@ -63,6 +63,12 @@ def minibatches(
     minibatch repeats its last row, and ("collector", "mask") tells a loss to leave the repeats out.
     """
     ranks, steps, length = experience._ranks, batch["next", "done"].shape[-2], None
+    standardizes = "advantage" in batch and getattr(experience._settings, "normalize_advantage", False)
+    if isinstance(batch["next", "done"], torch.Tensor):
+        yield from _of_tensors(
+            {key: each for key, each in batch.items() if _is_kept(key)}, size, epochs, standardizes
+        )
+        return
     if "is_init" in batch:
         length = max(n for n in range(1, min(sequence_length or steps, steps) + 1) if steps % n == 0)
     rows = Rows(batch, {key: key for key in batch if _is_kept(key)}, length)
@@ -75,7 +81,6 @@ def minibatches(
     places = bounds[:-1] + np.arange(width)
     is_real, places = places < bounds[1:], np.minimum(places, bounds[1:] - 1)
     mask = None if is_real.all() else is_real[..., None].repeat(length, -1) if length else is_real
-    standardizes = "advantage" in batch and getattr(experience._settings, "normalize_advantage", False)
     orders = [present[experience.rng.permutation(count)[places] if size else places] for _ in range(epochs)]
     order, masks = np.concatenate(orders), None if mask is None else np.concatenate([mask] * epochs)
     further: Record = {} if masks is None else {MASK_KEY: masks}
@@ -101,3 +106,23 @@ def _standardized(advantages: np.ndarray, mask: np.ndarray | None, ranks: Any) -
     joined = torch.from_numpy(ranks.stack(advantages))
     counted = None if mask is None else torch.from_numpy(mask)[None, ..., None]
     return standardized(joined, DEVIATION_FLOOR, [1], counted)[ranks.rank].numpy()
+
+
+def _of_tensors(steps: Record, size: int | None, epochs: int, standardizes: bool) -> Iterator[Record]:
+    """The same minibatches, drawn on the rollout's device."""
+    flat = {key: tensor.flatten(0, 1) for key, tensor in steps.items()}
+    count, device = len(flat["action"]), flat["action"].device
+    parts = math.ceil(count / size) if size else 1
+    bounds = torch.arange(parts + 1, device=device)[:, None] * count // parts
+    places = bounds[:-1] + torch.arange(math.ceil(count / parts), device=device)
+    masks, places = places < bounds[1:], torch.minimum(places, bounds[1:] - 1)
+    for _ in range(epochs):
+        order = torch.randperm(count, device=device).index_select(0, places.view(-1)).view_as(places)
+        for rows, mask in zip(order, masks, strict=True):
+            taken = {key: tensor.index_select(0, rows) for key, tensor in flat.items()}
+            if count % parts:
+                taken[MASK_KEY] = mask
+            if standardizes:
+                counted = mask[:, None] if count % parts else None
+                taken["advantage"] = standardized(taken["advantage"], DEVIATION_FLOOR, [1], counted)
+            yield taken

@@ -8,10 +8,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from canter.core.record import FlatPolicy, Record
+from canter.core import arrays
+from canter.core.record import Record
 from canter.core.spaces import walk_space
-from canter.core.specs.base import generator_from_torch
-from canter.training.networks.acting import Acting
 from canter.training.networks.actor import Actor
 from canter.training.spaces.features import OBSERVATION_CLIP, OBSERVATION_EPS
 from canter.training.spaces.interface import Interface, starts_in
@@ -20,7 +19,7 @@ from canter.training.spaces.roster import Roster
 if TYPE_CHECKING:
     from canter.core.moments import RunningMoments
 
-_DRAWS: dict[str, Any] = {"random": torch.rand, "standard_normal": torch.randn}
+DRAWS: dict[str, Any] = {"random": torch.rand, "standard_normal": torch.randn}
 
 
 class Policy(nn.Module):
@@ -78,7 +77,7 @@ class Policy(nn.Module):
 
     def _inputs(self, features: Record) -> Record:
         if self.normalizes:
-            standard = _standardized(features["observation"], self.mean, self.deviation)
+            standard = standardized(features["observation"], self.mean, self.deviation)
             features = features | {"observation": standard.float()}
         return {key: x.to(self._dtype) if x.is_floating_point() else x for key, x in features.items()}
 
@@ -89,26 +88,19 @@ class Policy(nn.Module):
         carried = {key: state.float() for key, state in carried.items()}
         if not explore:
             return {"action": head._mode(output, features.get("action_mask"))} | carried
-        noise = {kind: _DRAWS[kind](len(output), count).to(output) for kind, count in head._noise().items()}
+        noise = {kind: DRAWS[kind](len(output), count).to(output) for kind, count in head._noise().items()}
         return head._draw(output, features | noise) | carried
 
     def _apply(self, *arguments: Any, **options: Any) -> Any:
         """`to`, `double` and the like all end here."""
+        function = arguments[0]
+        if not arrays.has_float64(function(torch.empty(0, device=self.mean.device)).device):
+            self.mean, self.deviation = self.mean.float(), self.deviation.float()
         super()._apply(*arguments, **options)
         self._dtype = next(self.actor.head.parameters(), torch.empty(0)).dtype
         if self.actor.torso:
             self.actor.torso.dtype = self._dtype
         return self
-
-    def _flat_policy(self) -> FlatPolicy:
-        """How it explores in a collector, whose env gives `Features`."""
-        acting = Acting(self.actor, generator_from_torch())
-        if not self.normalizes:
-            return acting
-        mean, deviation = self.mean.numpy(), self.deviation.numpy()
-        return lambda step: acting(
-            step | {"observation": _standardized(step["observation"], mean, deviation).astype("f")}
-        )
 
     def decide(self, step: Record, explore: bool = False) -> Record:
         """The entries of `output_keys` for those of `input_keys`, with choices counted from 0."""
@@ -153,5 +145,5 @@ class TeamPolicy(nn.Module):
         self.groups: Any = nn.ModuleList(policies)
 
 
-def _standardized(observation: Any, mean: Any, deviation: Any) -> Any:
+def standardized(observation: Any, mean: Any, deviation: Any) -> Any:
     return ((observation - mean) / deviation).clip(-OBSERVATION_CLIP, OBSERVATION_CLIP)
