@@ -11,7 +11,7 @@ from canter.core.version import __version__
 
 _ENV_HELP = (
     "a Gymnasium id, gym:ID, dm_control:DOMAIN/TASK, minari:ID, pettingzoo:ID or module:callable; "
-    "a .csv, .parquet or .npz file of steps; "
+    "a .csv, .tsv, .parquet or .npz file of steps; "
     "for alphazero tic_tac_toe, connect_four or openspiel:NAME; for grpo a .jsonl file of prompts"
 )
 _RUN_HELP = "a folder that `canter train` wrote"

@@ -30,7 +30,7 @@ class _TwinSource(EnvSource):
     _is_familiar = True
 
     def note(self, settings: Any) -> str | None:
-        if settings.workers:
+        if settings.workers and not settings.ray:
             return None
         return f"{self.name} is served by canter's batched twin; gym:{self.name} trains on Gymnasium's own."
 

@@ -24,7 +24,7 @@ def open_source(env: Env, settings: Mapping[str, Any]) -> EnvSource:
     if isinstance(env, str) and env.lower().endswith(_OTHER_TABLES):
         raise UsageError(f"canter reads a table as .csv, .tsv, .parquet or .npz. Save {env} as one of those.")
     if settings.get("columns"):
-        raise UsageError(f"--columns is for a .csv, .parquet or .npz file, and ENV is {env}.")
+        raise UsageError(f"--columns is for a .csv, .tsv, .parquet or .npz file, and ENV is {env}.")
     if isinstance(env, str) and env.partition(":")[0] == "minari":
         return DatasetSource(open_minari(env.partition(":")[2], settings))
     use_mask, wrappers = settings.get("action_mask", True), settings.get("wrappers", ())

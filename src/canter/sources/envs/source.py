@@ -191,7 +191,8 @@ class EnvSource(Source):
         return envs
 
     def note(self, settings: Any) -> str | None:
-        if self._is_kernel and (cause := self._python_wrapper or ("--workers" if settings.workers else "")):
+        in_workers = settings.workers and not settings.ray  # An actor compiles its own envs.
+        if self._is_kernel and (cause := self._python_wrapper or ("--workers" if in_workers else "")):
             return f"{self.name} runs as plain Python, because of {cause}. Without that it would be compiled."
         return None
 
