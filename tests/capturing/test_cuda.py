@@ -45,7 +45,7 @@ def device(request, monkeypatch):
         return {number for number, buffer in enumerate(buffers) if buffer.size > 8 or not buffer.is_outside}
 
     monkeypatch.setattr(torch.cuda, "CUDAGraph", FrozenCalls)
-    monkeypatch.setattr(torch.cuda, "graph", lambda graph: graph)
+    monkeypatch.setattr(graphs, "_capturing", lambda graph, device: graph)
     for module in graphs, plan:
         monkeypatch.setattr(module, "on_device", on_device)
     return "cpu"

@@ -222,6 +222,11 @@ def test_an_agent_acts_alike_after_its_policy_has_moved(train, name):
         assert agent.act(observations, deterministic=False).shape == expected[0].shape
 
 
+def test_an_env_whose_device_depends_on_its_size_is_refused(train):
+    with pytest.raises(ValueError, match="name the device"):
+        train("a2c", lambda num_envs: LikeManiSkill(num_envs, DEVICE if num_envs > 1 else "cpu"))
+
+
 def test_workers_that_act_on_the_cpu_never_meet_the_device():
     """They have not registered it, so its tensors would not even unpickle there."""
     policy = TensorDictModule(torch.nn.Linear(3, 1), ["observation"], ["action"]).to(DEVICE)

@@ -1,9 +1,14 @@
 """Envs on tensors. The CPU takes a GPU's path, so values are held here. `on_stand_in.py` counts transfers."""
 
+import functools
+import re
+import warnings
+
 import gymnasium
 import numpy as np
 import pytest
 import torch
+from gymnasium import spaces
 
 import canter
 from canter.core.moments import RunningMoments
@@ -164,6 +169,74 @@ def test_a_simulator_that_can_be_open_only_once(train):
     assert train("a2c", Once, frames=32, eval_episodes=2).summary["return"] == 10.5
     with pytest.raises(ValueError, match="need a second env"):
         train("a2c", Once, frames=32, eval_every=16)
+
+
+@pytest.mark.parametrize("algorithm", ["auto", "sac"])
+def test_one_env_that_stays_open_serves_the_whole_run(train, algorithm):
+    made = []
+
+    class Unbounded(LikeIsaacLab):
+        single_action_space = spaces.Box(-np.inf, np.inf, (2,))
+
+    with pytest.raises(ValueError, match="give its action space bounds"):
+        train("sac", Unbounded)
+
+    @functools.cache
+    def make_env():
+        made.append(env := gymnasium.Wrapper(Unbounded()))
+        env.close, env.single_action_space = lambda: None, spaces.Box(-1, 1, (2,))
+        return env
+
+    agent = train(algorithm, make_env, frames=64, warmup_frames=32, batch_size=8, hidden=[8], eval_episodes=4)
+    assert (len(made), agent.config.settings.num_envs, agent.summary["return"]) == (1, 4, 10.5)
+    assert agent.summary["updates"]
+
+
+@pytest.mark.parametrize("through_the_host", [{}, {"frame_stack": 2}])
+def test_a_callback_reaches_a_simulator_that_the_vector_env_holds(train, through_the_host):
+    class Task(gymnasium.Env):
+        def level(self):
+            return 7
+
+    class Holding(LikeManiSkill):
+        def __init__(self, num_envs):
+            super().__init__(num_envs)
+            self._env = Task()
+
+    seen = []
+    train(
+        "a2c",
+        Holding,
+        frames=16,
+        **through_the_host,
+        callback=lambda row, run: seen.extend(run.call_env("level")),
+    )
+    assert seen == [7]
+
+
+def test_a_mask_beside_the_policys_group_is_obeyed():
+    class Masked(LikeIsaacLab):
+        single_observation_space = spaces.Dict(policy=LikeIsaacLab.space, action_mask=spaces.MultiBinary(3))
+
+        def reset(self, **options):
+            return self.masked(*super().reset())
+
+        def step(self, action):
+            return self.masked(*super().step(action))
+
+        def masked(self, seen, *rest):
+            return seen | {"action_mask": torch.tensor([[False, False, True]] * self.num_envs)}, *rest
+
+    with built("ppo", Masked, env_args={"discrete": True}, **RAW, rollout_steps=8) as ppo:
+        assert (ppo.experience.collect()["action"] == 2).all()
+
+
+@pytest.mark.parametrize(("name", "value"), [("prioritized", "true"), ("n_step", 3), ("num_envs", 8)])
+def test_an_edit_that_the_buffer_cannot_follow_is_refused(train, name, value):
+    config = train("sac", LikeManiSkill, **REPLAY, frames=24, eval_episodes=1).run / "config.toml"
+    config.write_text(re.sub(rf"(?m)^{name} = .*$", f"{name} = {value}", config.read_text()))
+    with pytest.raises(ValueError, match="buffer on the device"), warnings.catch_warnings(action="ignore"):
+        canter.resume(config.parent, env=LikeManiSkill, frames=48, progress=False)
 
 
 @pytest.mark.slow

@@ -14,7 +14,7 @@ _ALIGNMENT = 16
 
 
 def upload(record: Record, device: Any) -> Record:
-    """Tensors on `device`. Nothing waits for the device."""
+    """Tensors on `device`."""
     arrays = {key: array for key, array in record.items() if isinstance(array, np.ndarray)}
     tensors = {key: array.to(device) for key, array in record.items() if key not in arrays}
     if torch.device(device).type == "cpu" or not arrays:
@@ -23,7 +23,8 @@ def upload(record: Record, device: Any) -> Record:
     packed = np.empty(starts[-1], np.uint8)
     for array, start in zip(arrays.values(), starts, strict=False):
         packed[start : start + array.nbytes].view(array.dtype).reshape(array.shape)[...] = array
-    there = torch.from_numpy(packed).to(device, non_blocking=True)
+    # CUDA has taken its copy of `packed` when this returns. mps might read it after it is freed.
+    there = torch.from_numpy(packed).to(device, non_blocking=torch.device(device).type == "cuda")
     for (key, array), start in zip(arrays.items(), starts, strict=False):
         tensors[key] = there[start : start + array.nbytes].view(torch_dtype(array.dtype)).view(array.shape)
     return record | tensors

@@ -78,7 +78,10 @@ def require_fit(name: str, actions: str, offline: bool) -> None:
         problem = f"{name} cannot take this env's {actions} actions. These can"
     else:
         return
-    raise UsageError(f"{problem}: {', '.join(fitting_algorithms(actions, offline))}.")
+    remedy = " Or give its action space bounds." * (
+        actions == "unbounded continuous" and "continuous" in kind.actions
+    )
+    raise UsageError(f"{problem}: {', '.join(fitting_algorithms(actions, offline))}.{remedy}")
 
 
 def _checked(kind: Any) -> Any:

@@ -82,7 +82,8 @@ def choose_settings(algorithm: str, source: Any, given: Mapping[str, Any]) -> di
     # Side by side, envs share one call of the network. That pays where the env is cheap beside it.
     wanted = math.ceil(1 / rate) if is_free else 4 if interface.has_images else 1
     envs = max(min(wanted, frames // (_EPISODES_OF_EACH_ENV * limit)), given.get("workers", 0), 1)
-    envs = max(envs, source.rows_per_env)
+    is_fixed = source.device is not None and not source._sizes_itself  # It may be open only once.
+    envs = source.rows_per_env if is_fixed else max(envs, source.rows_per_env)
     chosen = {"preset": False, "num_envs": envs, "updates_per_frame": rate}
     chosen["warmup_frames"] = min(max(3 * limit, plain.warmup_frames), frames // 5)
     if interface.discrete and _time_limit(source) >= _USUAL_TIME_LIMIT:  # Its end may be far away.

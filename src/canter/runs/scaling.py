@@ -15,7 +15,7 @@ from canter.core.ranks import Ranks, joined_ranks, rank_count
 from canter.core.seeding import derive_seed
 from canter.runs.catalogue import algorithm_class, built_in_ancestor
 from canter.runs.isolation import plain_torch
-from canter.sources.envs.tensors import tensor_experience
+from canter.sources.envs.tensors import tensor_experience, through_the_host
 from canter.training import Dataset, Envs, OfflineSettings, SelfPlay
 from canter.training.algorithm import Algorithm
 from canter.training.experience.rank_envs import RankEnvs
@@ -98,6 +98,8 @@ def made_algorithm(name: str, settings: Any, source: Any, ranks: Ranks) -> Itera
     else:
         experience = source.make_experience(settings)
         experience._ranks = ranks
+    if isinstance(experience, RayEnvs | RankEnvs) and source.device is not None:
+        experience._notes.append(through_the_host("--ray" if settings.ray else "torchrun"))
     try:
         with plain_torch():  # Again, since a simulator may have changed a default as it started.
             algorithm = algorithm_class(name)(settings, experience)

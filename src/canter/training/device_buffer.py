@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from canter.core.errors import UsageError
 from canter.core.record import Record
 from canter.data.samplers.episodes import DONE
 
@@ -66,6 +67,7 @@ class DeviceBuffer:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        _require_fit(state["columns"], self._lanes, self._settings)
         self._written, has_wrapped = state["written"], state["written"] > state["capacity"]
         self._capacity = state["capacity"] if has_wrapped else max(state["capacity"], self._capacity)
         self._largest.copy_(state["largest"])
@@ -101,3 +103,14 @@ class DeviceBuffer:
         returns = torch.where(counts, reward * self._settings.gamma**ahead, 0.0).sum(1, keepdim=True)
         steps = counts.sum(1)
         return window.gather(1, steps[:, None] - 1)[:, 0], returns, steps
+
+
+def _require_fit(columns: Record, lanes: int, settings: Any) -> None:
+    """A column that was not saved would otherwise start as zeros."""
+    needed = {"priority": settings.prioritized, DONE: settings.n_step > 1}
+    if columns and columns["action"].shape[1] != lanes:
+        raise UsageError("The buffer on the device holds the steps of another number of envs.")
+    for key in (key for key, is_needed in needed.items() if columns and is_needed != (key in columns)):
+        raise UsageError(
+            f"The buffer on the device was saved {'without' if needed[key] else 'with'} {key!r}."
+        )

@@ -1,6 +1,7 @@
 """A recording on CUDA, where the calls are replayed as one CUDA graph and nothing is lowered."""
 
-from collections.abc import Callable, Collection, Sequence
+import contextlib
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -76,6 +77,16 @@ class Graphed:
         return f"CUDA graph: {len(self.calls)} calls"
 
 
+@contextlib.contextmanager
+def _capturing(graph: Any, device: torch.device) -> Iterator[None]:
+    """torch would capture a stream of the current GPU, and object to the calls of a simulator's own threads."""
+    with (
+        torch.cuda.device(device),
+        torch.cuda.graph(graph, stream=torch.cuda.Stream(device), capture_error_mode="thread_local"),
+    ):
+        yield
+
+
 class _Graph:
     def __init__(self, program: Graphed, given: Sequence[Tensor | None]) -> None:
         self._program, buffers, device = program, program.buffers, program.device
@@ -101,7 +112,7 @@ class _Graph:
             for each in *call.args, *dict(call.options).values():
                 if isinstance(each, torch.Generator):
                     self._graph.register_generator_state(each)
-        with torch.cuda.graph(self._graph), torch.no_grad():
+        with _capturing(self._graph, device), torch.no_grad():
             for call, place in zip(program.calls, program.places, strict=True):
                 self._make(call, place)
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 
 from canter.core import snapshot
 from canter.core.errors import UsageError, suggest
-from canter.envs.adapters.stacks import layers
+from canter.envs.adapters.stacks import all_layers
 
 _MISSING = object()
 
@@ -38,7 +38,7 @@ class Change(NamedTuple):
             ) from None
 
     def __call__(self, env: Any) -> Any:
-        stack = layers(env)
+        stack = all_layers(env)
         owners = [each for each in stack if inspect.getattr_static(each, self.name, _MISSING) is not _MISSING]
         if not owners:
             hint = suggest(self.name, (name for each in stack for name in dir(each)), likeness=0.7)

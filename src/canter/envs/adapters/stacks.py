@@ -3,7 +3,7 @@
 from typing import Any
 
 import gymnasium
-from gymnasium.vector import VectorWrapper
+from gymnasium.vector import VectorEnv, VectorWrapper
 
 _FAMILIAR_PACKAGES = ("gymnasium.", "ale_py.", "pettingzoo.", "mpe2.", "canter.")
 
@@ -24,8 +24,24 @@ def foreign_layers(env: Any) -> dict[int, Any]:
     }
 
 
+def all_layers(env: Any) -> list[Any]:
+    """Also those behind an adapter that is no wrapper, as ManiSkill's vector env is."""
+    stack = layers(env)
+    held = _held_by(stack[-1])
+    return (
+        stack + all_layers(held)
+        if isinstance(held, gymnasium.Env | VectorEnv) and held not in stack
+        else stack
+    )
+
+
+def _held_by(adapter: Any) -> Any:
+    own = getattr(adapter, "__dict__", {})
+    return own.get("env", own.get("_env"))
+
+
 def simulator_of(env: Any) -> Any:
     """The innermost env, also where an adapter that is no `Wrapper` holds it as `env`."""
     base = layers(env)[-1]
-    held = vars(base).get("env", vars(base).get("_env"))
+    held = _held_by(base)
     return simulator_of(held) if isinstance(held, gymnasium.Env) and held not in layers(env) else base

@@ -14,9 +14,10 @@ from torch.utils._pytree import tree_map_only
 
 from canter.core.arrays import to_host
 from canter.core.errors import EnvOutputError, UsageError
+from canter.core.masks import MASK
 from canter.core.seeding import derive_seed
 from canter.core.spaces import assemble, pick
-from canter.envs.adapters.stacks import layers
+from canter.envs.adapters.stacks import all_layers, layers
 
 _ATTRIBUTES = "num_envs", "device", "single_observation_space", "single_action_space"
 _LAST_OBSERVATIONS = "final_observation", "final_obs"
@@ -65,7 +66,9 @@ class TensorEnv:
         )
         if isinstance(self.observation_space, spaces.Dict) and "policy" in self.observation_space.spaces:
             # Isaac Lab's other groups, such as "critic", hold what a deployed policy will not have.
-            self.observation_space = spaces.Dict(policy=self.observation_space["policy"])
+            self.observation_space = spaces.Dict(
+                {name: each for name, each in self.observation_space.items() if name in ("policy", MASK)}
+            )
 
     def reset(self, seed: int | None) -> Any:
         return self.env.reset(seed=None if seed is None else derive_seed(seed, "simulator") % 2**31)[0]
@@ -100,7 +103,7 @@ class OnHost(VectorEnv):
     metadata = {"autoreset_mode": AutoresetMode.SAME_STEP}  # noqa: RUF012
 
     def __init__(self, env: Any) -> None:
-        self._tensors = tensors = TensorEnv(env)
+        self._env, self._tensors = env, (tensors := TensorEnv(env))
         self.num_envs, self.render = tensors.num_envs, env.render  # type: ignore[method-assign]
         self.single_observation_space, self.single_action_space = (
             tensors.observation_space,
@@ -110,7 +113,8 @@ class OnHost(VectorEnv):
         self.action_space = batch_space(tensors.action_space, self.num_envs)
         limits = [
             getattr(each, name, None)
-            for each in layers(env)
+            for layer in all_layers(env)
+            for each in (layer, getattr(layer, "spec", None))
             for name in ("max_episode_length", "max_episode_steps")
         ]
         self.max_episode_steps = next((int(limit) for limit in limits if limit), None)

@@ -10,7 +10,8 @@ from gymnasium.vector import VectorEnv
 from canter.core.errors import UsageError
 from canter.envs import GymWrapper, SerialEnv, TransformedEnv, VecNorm
 from canter.envs.adapters.gym_list import OLD_GYM
-from canter.envs.adapters.stacks import layers
+from canter.envs.adapters.stacks import all_layers, layers
+from canter.envs.adapters.tensor_env import OnHost
 
 _LIMITS = ("_max_episode_steps", "max_episode_steps", "max_steps", "max_cycles")
 
@@ -23,7 +24,7 @@ def parts_of(env: Any) -> list[Any]:
         return parts_of(env._envs[0])
     if isinstance(env, GymWrapper):
         return parts_of(env._env)
-    stack = layers(env)
+    stack = all_layers(env) if isinstance(env, OnHost) else layers(env)
     singles = getattr(stack[-1], "envs", None) if isinstance(env, VectorEnv) else None
     return stack + (layers(singles[0]) if singles else [])
 

@@ -13,6 +13,7 @@ import gymnasium
 
 from canter.core.errors import UsageError
 from canter.core.process_streams import private_streams
+from canter.core.ranks import rank_count
 from canter.envs import EnvBase, ParallelEnv, SerialEnv
 from canter.envs.adapters.tensor_env import device_of
 from canter.envs.kernel.batch import KernelBatch
@@ -115,7 +116,8 @@ class EnvSource(Source):
         if self.device is None:
             return defaults
         sized = {} if self._sizes_itself else {"num_envs": self.rows_per_env}
-        return defaults | {"device": str(self.device)} | sized
+        device = self.device.type if rank_count() > 1 else str(self.device)  # Each rank takes its own.
+        return defaults | {"device": device} | sized
 
     def wants_gpu(self, settings: Any) -> bool:
         return self.interface.has_images or bool(settings.network)

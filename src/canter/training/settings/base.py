@@ -35,7 +35,9 @@ class RunSettings:
     ray: str | None = setting(
         None, "collect in --workers Ray actors (2 by default): local, auto or a cluster's HOST:PORT"
     )
-    device: str = setting("auto", "cpu, cuda, cuda:N or mps; auto takes a GPU for images, own torsos and tensor envs")
+    device: str = setting(
+        "auto", "cpu, cuda, cuda:N or mps; auto takes a GPU for images, own torsos and tensor envs"
+    )
     backend: Literal["auto", "fused", "torch", "compile"] = setting(
         "auto", "how updates are computed; auto and fused replay them as captured machine code"
     )
