@@ -172,3 +172,31 @@ def test_a_collector_fills_a_buffer_in_the_background(kind):
         time.sleep(0.01)
     collector.shutdown()
     assert buffer[:]["observation"][:12, 0].tolist() == [0, 1, 2, 3] * 3
+
+
+@agrees
+def test_an_open_slice_fills_an_empty_storage(rl):
+    storage = rl.data.LazyTensorStorage(3)
+    storage.set(slice(None), rows(1, 2, 3))
+    return len(storage), storage[:]
+
+
+def test_writers_and_compressed_storages_take_compilable():
+    for writer in (data.RoundRobinWriter, data.TensorDictRoundRobinWriter):
+        storage = data.CompressedListStorage(2, compilable=True)
+        buffer = data.ReplayBuffer(storage=storage, writer=writer(compilable=True))
+        buffer.extend(rows(1, 2, 3))
+        assert buffer[:]["a"].tolist() == [3, 2]
+
+
+def test_max_value_writer_refuses_objects_before_it_writes():
+    writer = data.TensorDictMaxValueWriter("a", compilable=False)
+    buffer = data.TensorDictReplayBuffer(storage=data.ListStorage(2), writer=writer)
+    with pytest.raises(canter.UsageError, match="tensors alone"):
+        buffer.add(TensorDict(a=torch.ones(()), note="text"))
+    assert len(buffer) == 0
+
+
+def test_an_async_collector_has_one_worker():
+    with pytest.raises(TypeError, match="use MultiAsyncCollector"):
+        canter.collectors.AsyncCollector([envs.GymEnv] * 2, frames_per_batch=2)

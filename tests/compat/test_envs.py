@@ -235,3 +235,69 @@ def test_keywords_that_change_results_are_honoured_or_refused():
         env.to("meta")
     with pytest.raises(canter.UsageError, match="gymnasium"):
         envs.set_gym_backend("jim")
+
+
+def test_a_spec_put_into_input_spec_reaches_the_env_and_one_put_into_a_copy_does_not():
+    env = walker(ours)
+    env.input_spec.clone()["full_action_spec"] = data.Composite(lost=data.Unbounded(1))
+    assert env.action_keys == ["action"]
+    env.input_spec["full_action_spec"] = data.Composite(push=data.Unbounded(1))
+    assert env.action_keys == ["push"]
+    env.specs["input_spec", "full_action_spec"] = data.Composite(pull=data.Unbounded(1))
+    assert env.action_keys == ["pull"]
+
+
+@agrees
+def test_a_loop_of_ones_own_resets_the_rows_that_ended(rl):
+    env = rl.envs.SerialEnv(2, [lambda: walker(rl, 2), lambda: walker(rl, 3)])
+    state, seen = env.reset(), []
+    for _ in range(4):
+        state = env.step_mdp(env.step(steady(state)))
+        seen += [state.clone(), env.any_done(state)]
+        state = env.maybe_reset(state)
+    return seen, env.numel(), env.batch_dims, list(env.shape), len(env.state_keys)
+
+
+@agrees
+def test_a_gym_env_made_for_a_policy(rl):
+    policies = rl.modules.GRUModule(3, 1, in_key="observation", out_key="action"), torch.nn.Identity()
+    return [
+        rl.envs.GymEnv("Pendulum-v1", policy=policy).reset().exclude("observation") for policy in policies
+    ]
+
+
+@agrees
+def test_a_batch_size_for_an_env_that_takes_any(rl):
+    class Counter(rl.envs.EnvBase):
+        batch_locked = False
+
+        def __init__(self):
+            super().__init__()
+            self.observation_spec = rl.data.Composite(count=rl.data.Unbounded((1,)))
+            self.state_spec = self.observation_spec.clone()
+            self.action_spec = rl.data.Unbounded((1,))
+
+        def _reset(self, tensordict, **kwargs):
+            shape = () if tensordict is None else tensordict.shape
+            return TensorDict(count=torch.zeros(*shape, 1), batch_size=shape)
+
+        def _step(self, tensordict):
+            count = tensordict["count"] + tensordict["action"]
+            return TensorDict(count=count, reward=count, done=count > 9, batch_size=tensordict.shape)
+
+        def _set_seed(self, seed):
+            pass
+
+    env = rl.envs.TransformedEnv(Counter(), rl.envs.BatchSizeTransform(batch_size=[3]))
+    env.set_seed(0)
+    steps = env.rollout(4, steady, tensordict=TensorDict(batch_size=[3]))
+    return steps["next", "count"], list(env.batch_size), list(env.action_spec.shape)
+
+
+def test_keywords_that_would_change_results_are_refused():
+    with pytest.raises(canter.UsageError, match="batch_locked = False"):
+        envs.TransformedEnv(walker(ours), envs.BatchSizeTransform(batch_size=[3]))
+    with pytest.raises(canter.UsageError, match="new_api"):
+        envs.VecNorm(["observation"], new_api=True)
+    with pytest.raises(canter.UsageError, match="mp_start_method"):
+        envs.ParallelEnv(2, lambda: walker(ours), mp_start_method="spwan")

@@ -293,3 +293,41 @@ def test_primers_are_found_in_a_module(rl):
     memory = rl.modules.GRUModule(input_size=3, hidden_size=5, in_key="observation", out_key="h")
     primer = rl.modules.utils.get_primers_from_module(nn.ModuleList([memory]))
     return primer.primers.zero()
+
+
+@agrees
+def test_tqc_draws_in_torchrls_order(rl):
+    actor, critics = gaussian_actor(rl), [critic(rl, 5) for _ in range(5)]
+    head = actor.module[0]
+    actor = rl.modules.ProbabilisticActor(
+        head,
+        ["loc", "scale"],
+        spec=rl.data.Bounded(-1, 1, (ACTIONS,)),
+        distribution_class=rl.modules.TanhNormal,
+    )
+    loss, batch = rl.objectives.TQCLoss(actor, critics), batch_for("SACLoss")
+    torch.manual_seed(1)
+    return loss(batch)
+
+
+def test_bad_settings_are_refused():
+    with pytest.raises(canter.UsageError, match="whole number"):
+        objectives.TQCLoss(gaussian_actor(ours), critic(ours, 5), top_quantiles_to_drop_per_net=1.5)
+    with pytest.raises(canter.UsageError, match="below high"):
+        modules.TanhDelta(torch.zeros(2), 1.0, -1.0, safe=False)
+    for name, value in {"momentum": 3, "eps": -1, "max_r": 0.5, "max_d": -1, "warmup_steps": -1}.items():
+        with pytest.raises(canter.UsageError, match=name):
+            modules.BatchRenorm1d(2, **{name: value})
+
+
+def test_batch_renorm_trains_under_autocast():
+    net, inputs = nn.Sequential(nn.Linear(2, 2), modules.BatchRenorm1d(2)), torch.randn(64, 2)
+    with torch.autocast("cpu"):
+        outputs = net(inputs)
+    assert_close(outputs, net(inputs), atol=0.1, rtol=0.1)
+
+
+@agrees
+def test_actor_critic_wrapper_by_keyword(rl):
+    parts = {"policy_operator": rl.modules.Actor(nn.Identity()), "value_operator": state_critic(rl)}
+    return rl.modules.ActorCriticWrapper(**parts)(TensorDict(observation=torch.ones(OBSERVATIONS)))

@@ -124,3 +124,11 @@ if {guard}:
 """
     result = run(tmp_path, source)
     assert result.stdout.split() == ["False", str(2 * 6 + 2)], result.stderr
+
+
+@pytest.mark.parametrize(
+    "form", ["-O -m canter.torchrl", "-O -mcanter.torchrl", "-Om canter.torchrl", "-Omcanter.torchrl"]
+)
+def test_pythons_own_options_are_kept(form):
+    command = [sys.executable, *form.split(), "-c", "print(__debug__)"]
+    assert subprocess.check_output(command, text=True, timeout=120).strip() == "False"

@@ -227,4 +227,8 @@ class AsyncCollector(MultiAsyncCollector):
     def __init__(
         self, create_env_fn: MakeEnv | EnvBase, policy: Callable[..., Any] | None = None, **options: Any
     ) -> None:
+        if isinstance(create_env_fn, list | tuple):
+            raise TypeError(
+                "AsyncCollector takes one function that makes an env. For several, use MultiAsyncCollector."
+            )
         super().__init__([create_env_fn], policy, **options)

@@ -48,6 +48,10 @@ class TensorDictMaxValueWriter(RoundRobinWriter):
 
     def _places(self, storage: Storage, batch: Batch) -> np.ndarray:
         """The row of the storage for each row of `batch`, or −1."""
+        if batch.objects is not None:
+            raise UsageError(
+                "A TensorDictMaxValueWriter ranks items of tensors alone. Leave out text and objects."
+            )
         ranks, size = self._ranks(batch.record), len(storage)
         lowest: list[tuple[float, int]] = []
         if size and size + batch.size > storage._capacity:

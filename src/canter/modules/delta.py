@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
+from canter.core.errors import UsageError
 from canter.modules.gaussian import inside_unit
 
 
@@ -18,6 +19,7 @@ class TanhDelta(Distribution):
         event_dims: the number of last dimensions that make one action.
         atol: `log_prob` is infinite for a value this near to the point, and minus infinity for any other.
         rtol: adds to `atol`, in proportion to the point.
+        safe: has no effect, since the point always stays inside the bounds.
     """
 
     arg_constraints = {}  # noqa: RUF012
@@ -31,7 +33,11 @@ class TanhDelta(Distribution):
         event_dims: int = 1,
         atol: float = 1e-6,
         rtol: float = 1e-6,
+        safe: bool = True,
     ) -> None:
+        # Tensors are not read, which would stall a GPU and a capture.
+        if not (isinstance(low, Tensor) or isinstance(high, Tensor) or low < high):
+            raise UsageError(f"low must be below high: got {low} and {high}.")
         split = param.ndim - event_dims
         super().__init__(param.shape[:split], param.shape[split:], validate_args=False)
         self.param, self.low, self.high, self.atol, self.rtol = param, low, high, atol, rtol

@@ -1,5 +1,7 @@
 """Batch renormalisation."""
 
+import math
+
 import torch
 from torch import Tensor, nn
 
@@ -38,6 +40,16 @@ class BatchRenorm1d(nn.Module):
         smooth: bool = False,
     ) -> None:
         super().__init__()
+        for name, value, least, most in (
+            ("num_features", num_features, 1, math.inf),
+            ("momentum", momentum, 0, 1),
+            ("eps", eps, 0, math.inf),
+            ("max_r", max_r, 1, math.inf),
+            ("max_d", max_d, 0, math.inf),
+            ("warmup_steps", warmup_steps, 0, math.inf),
+        ):
+            if not least <= value <= most:
+                raise UsageError(f"BatchRenorm1d's {name} must be in [{least}, {most}], not {value}.")
         self.num_features, self.momentum, self.eps = num_features, momentum, eps
         self.max_r, self.max_d, self.warmup_steps, self.smooth = max_r, max_d, warmup_steps, smooth
         self.weight = nn.Parameter(torch.ones(num_features))
@@ -59,6 +71,8 @@ class BatchRenorm1d(nn.Module):
 
     def _by_batch(self, x: Tensor, shape: tuple[int, ...]) -> tuple[Tensor, Tensor, Tensor]:
         """What is subtracted from each feature, what it is then multiplied by, and what is added."""
+        if x.dtype != self.running_mean.dtype:  # As under autocast.
+            x = x.to(self.running_mean.dtype)
         dims, count = [0, *range(2, x.ndim)], x.numel() // self.num_features
         if count < 2:
             raise UsageError("In training, BatchRenorm1d needs two rows or more. To act, call eval() first.")

@@ -20,7 +20,7 @@ class TQCLoss(ContinuousSoftLoss):
 
     The quantiles of all target critics at (s', a') are pooled, and the highest are dropped. "loss_qvalue" sums each
     critic's mean quantile Huber loss against r + γ (z − α log π(a'|s')) for the remaining z. The actor follows
-    the mean of all quantiles. Each call draws a, and then a'.
+    the mean of all quantiles. Each call draws a', and then a.
 
     Args:
         actor_network: a `ProbabilisticActor` whose distribution has `rsample`.
@@ -46,21 +46,21 @@ class TQCLoss(ContinuousSoftLoss):
         if "loss_function" in options:
             raise TypeError("TQCLoss takes no loss_function: it is always the quantile Huber loss.")
         super().__init__(actor_network, qvalue_network, **options)
-        if top_quantiles_to_drop_per_net < 0:
+        if top_quantiles_to_drop_per_net < 0 or top_quantiles_to_drop_per_net % 1:
             raise UsageError(
-                f"top_quantiles_to_drop_per_net must be 0 or more, not {top_quantiles_to_drop_per_net}."
+                f"top_quantiles_to_drop_per_net must be a whole number from 0, not {top_quantiles_to_drop_per_net}."
             )
-        self.top_quantiles_to_drop_per_net = top_quantiles_to_drop_per_net
+        self.top_quantiles_to_drop_per_net = int(top_quantiles_to_drop_per_net)
         self.make_targets(qvalue_network=delay_qvalue)
 
     def forward(self, batch: TensorDictBase) -> TensorDict:
         seen, alpha = self._unpack(batch), self.alpha
-        rows = seen.rows
+        rows, loss_qvalue = seen.rows, self._qvalue_term(seen, alpha)
         action, log_pi = draw(self.actor_network, seen.now, rows.shape)
         q = self._quantiles(self.qvalue_network, seen.now, action, rows.shape, frozen=True).mean((0, -1))
         terms = {
             "loss_actor": rows.reduce(alpha * log_pi - q),
-            "loss_qvalue": self._qvalue_term(seen, alpha),
+            "loss_qvalue": loss_qvalue,
             **self._alpha_terms(rows, alpha, log_pi, self._entropy_goal(action, rows)),
         }
         return TensorDict(terms)

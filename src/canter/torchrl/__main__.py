@@ -10,6 +10,14 @@ _USAGE = (
 )
 
 
+def _python_options(arguments: int) -> list[str]:
+    """What stood before "-m canter.torchrl", which may be written as one word, or end a group as in "-um"."""
+    words = sys.orig_argv[1:-arguments]
+    words[-1] = words[-1].removesuffix("canter.torchrl")
+    *options, last = filter(None, words)
+    return options if last == "-m" else [*options, last.removesuffix("m")]
+
+
 def main(arguments: list[str]) -> int:
     if not arguments or arguments[0] in ("-h", "--help"):
         print(_USAGE, file=sys.stdout if arguments else sys.stderr)
@@ -24,8 +32,7 @@ def main(arguments: list[str]) -> int:
         return 2
     path = [str(Path(__file__).with_name("shim")), *filter(None, [os.environ.get("PYTHONPATH")])]
     os.environ["PYTHONPATH"] = os.pathsep.join(path)
-    options = sys.orig_argv[1 : -len(arguments) - 2]  # What stood before "-m canter.torchrl".
-    command = [sys.executable, *options, *arguments]
+    command = [sys.executable, *_python_options(len(arguments)), *arguments]
     if os.name == "nt":  # Where exec returns to the shell at once.
         return subprocess.call(command)
     os.execv(sys.executable, command)

@@ -72,7 +72,7 @@ class Storage(ABC):
             raise UsageError("With ndim=2, or a prioritized or slice sampler, write through the buffer.")
         with self._lock.held:
             if isinstance(index, slice):
-                index = range(*index.indices(self._capacity if index.stop else len(self)))
+                index = range(*index.indices(self._capacity if index.stop or self._is_blank() else len(self)))
             rows = np.asarray(_as_index(list(index) if isinstance(index, range) else index))
             rows = self._select(rows) if rows.dtype == bool else np.where(rows < 0, rows + len(self), rows)
             self._assign(rows.reshape(-1), (batches_of_rows if rows.ndim else batches_of_item)(data, self))
@@ -82,6 +82,10 @@ class Storage(ABC):
 
     def __setitem__(self, index: Any, data: Any) -> None:
         self.set(index, data)
+
+    def _is_blank(self) -> bool:
+        """Whether an open slice can only mean all the rows that there is room for."""
+        return not (len(self) or self._takes_any_item)
 
     def _assign(self, rows: np.ndarray, batches: Sequence[Batch]) -> None:
         """Write all of `batches` at `rows`, or nothing."""

@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from canter import envs
+from canter.core.errors import UsageError
 from canter.core.record import Record
 from canter.torchrl.parts.envs import EnvBase
 from canter.torchrl.parts.shared_moments import SharedMoments
@@ -67,6 +68,8 @@ class ParallelEnv(EnvBase, envs.ParallelEnv):
         return super().__new__(cls)
 
     def __init__(self, *args: Any, mp_start_method: str | None = None, **kwargs: Any) -> None:
+        if mp_start_method not in (None, "spawn", "fork", "forkserver"):
+            raise UsageError(f'mp_start_method is "spawn", "fork" or "forkserver", not {mp_start_method!r}.')
         self._start_method, self.is_closed = mp_start_method, True
         self._arguments = args, kwargs
         self.start()

@@ -1,4 +1,4 @@
-"""Replay buffers, storages and samplers, with TorchRL's further keywords."""
+"""Replay buffers, storages, writers and samplers, with TorchRL's further keywords."""
 
 from typing import Any, ClassVar
 
@@ -14,17 +14,21 @@ from canter.data.storages.base import Storage
 from canter.torchrl.parts.keywords import Keywords
 
 __all__ = [
+    "CompressedListStorage",
     "LazyMemmapStorage",
     "LazyTensorStorage",
     "ListStorage",
     "PrioritizedReplayBuffer",
     "PrioritizedSliceSampler",
     "ReplayBuffer",
+    "RoundRobinWriter",
     "Sampler",
     "SliceSampler",
     "Storage",
+    "TensorDictMaxValueWriter",
     "TensorDictPrioritizedReplayBuffer",
     "TensorDictReplayBuffer",
+    "TensorDictRoundRobinWriter",
     "TensorStorage",
 ]
 
@@ -67,6 +71,10 @@ class ListStorage(Keywords, data.ListStorage):
     _fixed: ClassVar[Any] = {"device": None}
 
 
+class CompressedListStorage(ListStorage, data.CompressedListStorage):
+    _fixed: ClassVar[Any] = {"device": "cpu", "compression_fn": None, "decompression_fn": None}
+
+
 class TensorStorage(Keywords, data.TensorStorage):
     _no_effect: ClassVar[Any] = ("compilable",)
     _fixed: ClassVar[Any] = {"ndim": 1}
@@ -103,6 +111,19 @@ class LazyMemmapStorage(LazyTensorStorage, data.LazyMemmapStorage):
         tensor: Any = torch.from_numpy(array) if isinstance(array, np.ndarray) else array
         tensor.filename = self._path and str(self._path)
         return tensor
+
+
+class RoundRobinWriter(Keywords, data.RoundRobinWriter):
+    _no_effect: ClassVar[Any] = ("compilable",)
+    _fixed: ClassVar[Any] = {"track_generations": False}
+
+
+class TensorDictRoundRobinWriter(RoundRobinWriter, data.TensorDictRoundRobinWriter):
+    pass
+
+
+class TensorDictMaxValueWriter(RoundRobinWriter, data.TensorDictMaxValueWriter):
+    pass
 
 
 class SliceSampler(Keywords, data.SliceSampler):

@@ -1,20 +1,21 @@
 """Collectors, with TorchRL's further keywords and its way of writing to a buffer."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar
 
-import torch
 from tensordict import TensorDictBase
 
 from canter import collectors
 from canter.collectors import base, multi
 from canter.collectors.base import BaseCollector
+from canter.core import arrays
 from canter.core.errors import UsageError
 from canter.core.policy import RandomPolicy
-from canter.core.record import Key, as_key, key_parts, next_key, sibling_key
+from canter.core.record import Record, next_key
 from canter.torchrl.parts.batches import starting_workers
-from canter.torchrl.parts.keywords import Keywords, remaining
+from canter.torchrl.parts.episodes import WholeEpisodes
+from canter.torchrl.parts.keywords import Keywords
 
 __all__ = [
     "AsyncCollector",
@@ -23,7 +24,6 @@ __all__ = [
     "MultiAsyncCollector",
     "MultiSyncCollector",
     "RandomPolicy",
-    "split_trajectories",
 ]
 
 
@@ -34,15 +34,27 @@ class _Collector(Keywords, base.BaseCollector):
     ).split()
     _fixed: ClassVar[Any] = {
         "reset_when_done": True,
-        "set_truncated": False,
         "track_traj_ids": True,
         "track_policy_version": False,
         "preemptive_threshold": None,
-        "trajs_per_batch": None,
     }
 
-    def __init__(self, *args: Any, extend_buffer: bool = True, **kwargs: Any) -> None:
-        self._extends_buffer = extend_buffer
+    def __init__(
+        self,
+        *args: Any,
+        extend_buffer: bool = True,
+        set_truncated: bool = False,
+        trajs_per_batch: int | None = None,
+        traj_format: str | None = None,
+        **kwargs: Any,
+    ) -> None:
+        if set_truncated and kwargs.get("split_trajs"):
+            raise UsageError("With set_truncated, leave out split_trajs, and call split_trajectories.")
+        if trajs_per_batch is not None or traj_format is not None:
+            _check_episode_options(trajs_per_batch, traj_format, kwargs)
+        self._extends_buffer, self._sets_truncated = extend_buffer, set_truncated
+        self._episodes, self._episodes_per_batch = WholeEpisodes(), trajs_per_batch
+        self._pads_episodes = traj_format != "cat"
         self._writer: threading.Thread | None = None
         self._stopping = threading.Event()
         self._failure: Exception | None = None
@@ -52,9 +64,51 @@ class _Collector(Keywords, base.BaseCollector):
         """The following batch, or None after the last."""
         return next(iter(self), None)
 
+    def __iter__(self) -> Iterator[Any]:
+        batches, count = super().__iter__(), self._episodes_per_batch
+        if count is None or self._replay_buffer is not None:
+            yield from batches
+            return
+        while True:
+            while len(self._episodes) >= count:
+                yield self._episodes.take(count, self._pads_episodes)
+            if (batch := next(batches, None)) is None:
+                return
+            self._hold(batch)
+
+    def __len__(self) -> int:
+        if self._episodes_per_batch and self._replay_buffer is None:
+            raise TypeError("A collector of whole episodes has no length.")
+        return super().__len__()
+
+    def set_seed(self, seed: int, static_seed: bool = False) -> int:
+        self._episodes.drop_running()
+        return super().set_seed(seed, static_seed)
+
+    def _kind(self) -> str:
+        if self._episodes_per_batch:
+            raise UsageError("A collector with trajs_per_batch holds steps back, and has no state_dict.")
+        return super()._kind()
+
+    def _hold(self, batch: TensorDictBase) -> None:
+        self._episodes.add(batch)
+        if self._rollout_options["reset_at_each_iter"]:
+            self._episodes.drop_running()
+
+    def _pack(self, record: Record) -> TensorDictBase:
+        if self._sets_truncated:  # The ids have been given, and the episodes go on.
+            flags = arrays.copy_record({key: record[key] for key in map(next_key, ("done", "truncated"))})
+            for flag in flags.values():
+                flag[:, -1] = True
+            record = record | flags
+        return super()._pack(record)
+
     def _as_rows(self, batch: TensorDictBase) -> TensorDictBase:
         """In a storage of one dimension, a row is one env's steps or, without `extend_buffer`, one step of all."""
-        if getattr(getattr(self._replay_buffer, "storage", None), "ndim", 1) == 2:
+        if self._episodes_per_batch:
+            self._hold(batch)
+            return self._episodes.take(len(self._episodes)) if self._episodes else batch.reshape(-1)[:0]
+        if _has_lanes(self._replay_buffer):
             return super()._as_rows(batch)
         workers = int(batch.ndim > 1 and getattr(self, "_is_sync", False))  # Each of them writes by itself.
         if not self._extends_buffer:
@@ -89,6 +143,23 @@ class _Collector(Keywords, base.BaseCollector):
             raise failure
 
     async_shutdown = shutdown
+
+
+def _has_lanes(buffer: Any) -> bool:
+    return getattr(getattr(buffer, "storage", None), "ndim", 1) == 2
+
+
+def _check_episode_options(count: Any, layout: str | None, others: dict[str, Any]) -> None:
+    if not isinstance(count, int) or count < 1:
+        raise UsageError(f"trajs_per_batch must be a whole number of at least 1: got {count}.")
+    if layout not in (None, "padded", "cat"):
+        raise UsageError(f'traj_format is "padded" or "cat", not {layout!r}.')
+    if (
+        others.get("split_trajs")
+        or others.get("postproc") is not None
+        or _has_lanes(others.get("replay_buffer"))
+    ):
+        raise UsageError("trajs_per_batch goes with neither split_trajs, postproc nor a storage with ndim=2.")
 
 
 class Collector(_Collector, collectors.Collector):
@@ -128,31 +199,3 @@ class MultiAsyncCollector(_InWorkers, collectors.MultiAsyncCollector):
 
 class AsyncCollector(_InWorkers, collectors.AsyncCollector):
     pass
-
-
-def split_trajectories(
-    rollout_tensordict: TensorDictBase,
-    *,
-    prefix: Key | None = None,
-    trajectory_key: Key | None = None,
-    done_key: Key | None = None,
-    as_nested: bool = False,
-) -> TensorDictBase:
-    """One row for each piece of an episode, padded with zeros. "mask", beside the ids, marks the true steps."""
-    remaining("split_trajectories", {"as_nested": as_nested}, (), {"as_nested": False})
-    if prefix is None and "collector" in rollout_tensordict.keys():  # noqa: SIM118
-        prefix = "collector"
-    id_key = as_key(trajectory_key or (*key_parts(prefix or ()), "traj_ids"))
-    steps = rollout_tensordict.reshape(-1).copy()
-    if (ids := steps.get(id_key, None)) is None:
-        done_key = as_key(done_key or "done")
-        done = rollout_tensordict[done_key if done_key[0] == "next" else next_key(done_key)]
-        ends = done.reshape(-1, rollout_tensordict.shape[-1]).clone()
-        ends[:, -1] = True
-        ids = ends.flatten().cumsum(0) - ends.flatten().long()
-        steps.set(id_key, ids)
-    lengths = ids.flatten().unique_consecutive(return_counts=True)[1]
-    mask = torch.arange(int(lengths.max()), device=ids.device) < lengths[:, None]
-    split = steps[0].apply(torch.zeros_like).expand(mask.shape).clone()
-    split[mask] = steps
-    return split.set(sibling_key(id_key, "mask"), mask)

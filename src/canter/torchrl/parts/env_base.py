@@ -1,5 +1,6 @@
 """What TorchRL's envs have and do beyond canter's."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
@@ -9,6 +10,7 @@ from tensordict import TensorDict, TensorDictBase
 from canter import envs
 from canter.core.errors import UsageError
 from canter.core.policy import on_tensordicts
+from canter.core.record import Key, as_key, key_parts
 from canter.core.specs.base import Device
 from canter.torchrl.parts.keywords import Keywords, remaining
 from canter.torchrl.parts.specs import Composite
@@ -16,13 +18,30 @@ from canter.torchrl.parts.specs import Composite
 _FIXED_IN_ROLLOUT = {"break_when_all_done": False, "out": None, "actions": None, "set_state": False}
 
 
+class _SpecView(Composite):
+    """Holds some of an env's specs, and gives the env those that are put in their place. Its copies do not."""
+
+    _assign: Callable[[Any], None] | None = None
+
+    def __setitem__(self, key: Any, spec: Any) -> None:
+        name, *inner = key_parts(as_key(key))
+        super().__setitem__(key, spec)
+        if self._assign and not inner:
+            self._assign({name: self[name]})
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_assign": None}
+
+
 def _spec_groups(*names: str) -> Any:
-    """A `Composite` that holds the env's specs `names`. It is made anew, so only assigning it changes them."""
+    """A `Composite` that holds the env's specs `names`."""
 
     def read(env: Any) -> Composite:
-        return Composite(
+        view = _SpecView(
             {name: getattr(env, name) for name in names}, shape=env.batch_size, device=env.device
         )
+        view._assign = functools.partial(write, env)
+        return view
 
     def write(env: Any, groups: Composite) -> None:
         for name, group in groups.items():
@@ -69,6 +88,35 @@ class EnvBase(Keywords, envs.EnvBase):
     @property
     def ndim(self) -> int:
         return len(self.batch_size)
+
+    batch_dims = ndim
+    shape = property(lambda env: env.batch_size)
+
+    @property
+    def state_keys(self) -> list[Key]:
+        return list(self.full_state_spec.leaves())
+
+    def numel(self) -> int:
+        return self.batch_size.numel()
+
+    def any_done(self, tensordict: TensorDictBase) -> torch.Tensor:
+        """Whether `tensordict`, such as the `next` of a step, calls for a reset."""
+        return tensordict["done"].any()
+
+    def maybe_reset(self, tensordict: TensorDictBase) -> TensorDictBase:
+        """`tensordict`, with a new episode in each row that is done."""
+        if not self.any_done(tensordict):
+            return tensordict
+        return self.reset(tensordict.set("_reset", tensordict["done"].clone()))
+
+    def step_mdp(self, next_tensordict: TensorDictBase) -> TensorDictBase:
+        return envs.step_mdp(
+            next_tensordict, reward_keys=self.reward_keys, done_keys=self.done_keys, exclude_action=False
+        )
+
+    def add_truncated_keys(self) -> Self:
+        """Every env has them already."""
+        return self
 
     def close(self, *, raise_if_closed: bool = True) -> None:
         super().close()
@@ -167,6 +215,9 @@ class _Resized(EnvBase):
 
     def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
         return self._env._step(tensordict)
+
+    def _set_seed(self, seed: int) -> Any:
+        return self._env._set_seed(seed)
 
     def _action_generator(self) -> Any:
         return self._env._action_generator()

@@ -15,6 +15,7 @@ from canter.core.errors import UsageError
 from canter.core.policy import RandomPolicy
 from canter.envs.transforms import env as transformed
 from canter.torchrl.parts.env_base import EnvBase, check_env_specs
+from canter.torchrl.parts.transforms import BatchSizeTransform
 
 __all__ = [
     "DMControlEnv",
@@ -46,7 +47,14 @@ class GymWrapper(EnvBase, envs.GymWrapper):
 
 
 class GymEnv(GymWrapper, envs.GymEnv):
+    """With `policy`, it gives a `TransformedEnv` with `is_init`, which carries that policy's recurrent state."""
+
     _fixed: ClassVar[Any] = {**GymWrapper._fixed, "backend": "gymnasium", "policy": None}
+
+    def __new__(cls, *args: Any, policy: Any = None, **kwargs: Any) -> Any:
+        if policy is None:
+            return super().__new__(cls)
+        return TransformedEnv(cls(*args, **kwargs), envs.InitTracker())._with_policy_state(policy)
 
 
 class DMControlEnv(EnvBase, envs.DMControlEnv):
@@ -62,13 +70,19 @@ class _Stage(EnvBase, transformed._Stage):
         # Ours have no dropout, and canter's VecNorm would stand still.
         if transform._owner is None and not isinstance(transform, envs.ArrayTransform):
             transform.eval()
+        if (size := _batch_size_of(transform)) is not None and not getattr(inner, "batch_locked", True):
+            inner = inner._resized(size)  # type: ignore[attr-defined]
         super().__init__(inner, transform)
+
+
+def _batch_size_of(transform: object) -> torch.Size | None:
+    return transform.batch_size if isinstance(transform, BatchSizeTransform) else None
 
 
 class TransformedEnv(EnvBase, envs.TransformedEnv):
     """A transform is in evaluation mode from when it is added until `train` is called."""
 
-    _no_effect: ClassVar[Any] = ("cache_specs",)
+    _no_effect: ClassVar[Any] = (*EnvBase._no_effect, "cache_specs")
     _stage_kind = _Stage
 
     def __init__(self, *args: Any, env: Any = None, device: Any = None, **kwargs: Any) -> None:
@@ -77,7 +91,7 @@ class TransformedEnv(EnvBase, envs.TransformedEnv):
 
     @property
     def batch_locked(self) -> bool:  # type: ignore[override]
-        return getattr(self.base_env, "batch_locked", True)
+        return getattr(self.base_env, "batch_locked", True) or self.batch_size != self.base_env.batch_size
 
     @property
     def is_closed(self) -> bool:  # type: ignore[override]

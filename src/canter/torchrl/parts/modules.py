@@ -83,6 +83,9 @@ class SafeSequential(TensorDictSequential):
 class ActorCriticWrapper(SafeSequential):
     """A policy and then a critic, which share nothing."""
 
+    def __init__(self, policy_operator: Any, value_operator: Any) -> None:
+        super().__init__(policy_operator, value_operator)
+
     def get_policy_operator(self) -> Any:
         return self.module[0]
 

@@ -9,6 +9,7 @@ from tensordict import TensorDict, TensorDictBase
 
 from canter import envs
 from canter.core.errors import UsageError
+from canter.core.specs.base import as_shape
 from canter.torchrl.parts.keywords import Keywords
 from canter.torchrl.parts.specs import Composite
 
@@ -24,8 +25,8 @@ __all__ = [
 class VecNorm(Keywords, envs.VecNorm):
     """Only `freeze` stops its statistics, and `eval` does not. `eps` is the least variance too."""
 
-    _no_effect: ClassVar[Any] = ("new_api", "lock")
-    _fixed: ClassVar[Any] = {"shared_td": None, "shapes": None}
+    _no_effect: ClassVar[Any] = ("lock",)
+    _fixed: ClassVar[Any] = {"new_api": False, "shared_td": None, "shapes": None}
 
     def __init__(self, *args: Any, eps: float = 1e-4, **kwargs: Any) -> None:
         super().__init__(*args, eps=max(eps, eps**0.5), **kwargs)
@@ -47,7 +48,23 @@ class UnsqueezeTransform(Keywords, envs.UnsqueezeTransform):
 
 
 class BatchSizeTransform(Keywords, envs.BatchSizeTransform):
-    _fixed: ClassVar[Any] = {"batch_size": None, "reset_func": None, "env_kwarg": False}
+    """With `batch_size`, an env without `batch_locked` runs as a batch of that size."""
+
+    _fixed: ClassVar[Any] = {"reset_func": None, "env_kwarg": False}
+
+    def __init__(self, *, batch_size: Any = None, reshape_fn: Any = None, **others: Any) -> None:
+        if (batch_size is None) == (reshape_fn is None):
+            raise UsageError("Give BatchSizeTransform either batch_size or reshape_fn.")
+        super().__init__(reshape_fn=reshape_fn or self._as_it_is, **others)
+        self.batch_size = None if batch_size is None else as_shape(batch_size)
+
+    def _as_it_is(self, tensordict: TensorDictBase) -> TensorDictBase:
+        if tensordict.batch_size != self.batch_size:
+            raise UsageError(
+                "BatchSizeTransform(batch_size=...) must be the first transform of an env of canter.torchrl "
+                "with batch_locked = False. Elsewhere, give it a reshape_fn."
+            )
+        return tensordict
 
 
 class RandomCropTensorDict(Keywords, envs.Transform):
