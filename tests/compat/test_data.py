@@ -200,3 +200,18 @@ def test_max_value_writer_refuses_objects_before_it_writes():
 def test_an_async_collector_has_one_worker():
     with pytest.raises(TypeError, match="use MultiAsyncCollector"):
         canter.collectors.AsyncCollector([envs.GymEnv] * 2, frames_per_batch=2)
+
+
+@pytest.mark.parametrize(
+    "kind", ["ListStorage", "CompressedListStorage", "LazyTensorStorage", "LazyMemmapStorage"]
+)
+def test_a_storage_is_saved_without_a_buffer(kind, tmp_path):
+    saved, loaded = getattr(data, kind)(4), getattr(data, kind)(4)
+    saved.set(range(2), rows(5, 6))
+    saved.dumps(tmp_path)
+    loaded.loads(tmp_path)
+    assert [loaded.contains(index) for index in (-1, 1, 2)] == [False, True, False]
+    assert loaded.get(1)["a"] == 6
+    data.PrioritizedReplayBuffer(alpha=1, beta=1, storage=loaded)
+    with pytest.raises(canter.UsageError, match="its buffer"):
+        loaded.loads(tmp_path)

@@ -1,5 +1,6 @@
 """Replay buffers, storages, writers and samplers, with TorchRL's further keywords."""
 
+import operator
 from typing import Any, ClassVar
 
 import numpy as np
@@ -66,7 +67,25 @@ class TensorDictPrioritizedReplayBuffer(TensorDictReplayBuffer, data.TensorDictP
     pass
 
 
-class ListStorage(Keywords, data.ListStorage):
+class _Storage(Keywords, Storage):
+    def contains(self, index: int) -> bool:
+        return 0 <= operator.index(index) < len(self)
+
+    def dumps(self, path: Any) -> None:
+        self._in_a_buffer().dumps(path)
+
+    def loads(self, path: Any) -> None:
+        self._in_a_buffer().loads(path)
+
+    def _in_a_buffer(self) -> data.ReplayBuffer:
+        if any(kind._follows_writes for kind in self._sampler_kinds):
+            raise UsageError("A prioritized or slice sampler reads this storage. Save and load its buffer.")
+        buffer = data.ReplayBuffer(storage=self, generator=0)  # Which takes no draw from torch.
+        self._sampler_kinds.pop()  # It is gone in a moment, and must not keep another sampler off.
+        return buffer
+
+
+class ListStorage(_Storage, data.ListStorage):
     _no_effect: ClassVar[Any] = ("compilable",)
     _fixed: ClassVar[Any] = {"device": None}
 
@@ -75,12 +94,12 @@ class CompressedListStorage(ListStorage, data.CompressedListStorage):
     _fixed: ClassVar[Any] = {"device": "cpu", "compression_fn": None, "decompression_fn": None}
 
 
-class TensorStorage(Keywords, data.TensorStorage):
+class TensorStorage(_Storage, data.TensorStorage):
     _no_effect: ClassVar[Any] = ("compilable",)
     _fixed: ClassVar[Any] = {"ndim": 1}
 
 
-class LazyTensorStorage(Keywords, data.LazyTensorStorage):
+class LazyTensorStorage(_Storage, data.LazyTensorStorage):
     _no_effect: ClassVar[Any] = ("compilable", "consolidated", "shared_init", "cleanup_memmap")
 
     @property
