@@ -19,7 +19,7 @@ class TargetUpdater:
         if not loss_module._target_pairs():
             raise UsageError(
                 f"This {type(loss_module).__name__} has no target network to update. "
-                "Build it with delay_value=True or delay_qvalue=True."
+                "Leave out the updater, or use delay_value=True or delay_qvalue=True if the loss takes one."
             )
         self.loss_module = loss_module
         self.counter = 0
