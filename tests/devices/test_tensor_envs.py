@@ -18,6 +18,7 @@ from canter.training.experience.tallies import DeviceMoments
 from examples.torch_pendulum import TorchPendulum
 from tests.algorithms.building import built, run_to
 from tests.devices.simulators import LikeIsaacLab, LikeManiSkill
+from tests.devices.test_graphs import on_a_gpu
 from tests.runs.applied import assert_same_run, rows_of, until
 
 RAW = {"normalize_observations": False, "normalize_rewards": False, "hidden": (8,), "num_envs": 4}
@@ -248,5 +249,7 @@ def test_an_edit_that_the_buffer_cannot_follow_is_refused(train, name, value):
         ("auto", {"frames": 40_000}),
     ],
 )
-def test_the_shipped_env_is_learned(train, algorithm, settings):
-    assert train(algorithm, TorchPendulum, eval_episodes=50, **settings).summary["return"] > -300
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=on_a_gpu)])
+def test_the_shipped_env_is_learned(train, algorithm, settings, device):
+    agent = train(algorithm, TorchPendulum, env_args={"device": device}, eval_episodes=50, **settings)
+    assert agent.summary["return"] > -300

@@ -176,7 +176,7 @@ def test_every_edited_setting_changes_the_run_or_is_refused(
         if name not in INERT and name not in unused.split():
             edit(
                 run := shutil.copytree(part.run, tmp_path / name),
-                **{name: 2 if name == "rollout_steps" else another(value)},
+                **{name: {"rollout_steps": 2, "target_kl": 1e-8}.get(name) or another(value)},
             )
             with contextlib.suppress(canter.UsageError):
                 ignored += [name] * (weights(resume(run).run) == unedited)

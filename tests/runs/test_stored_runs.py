@@ -28,7 +28,8 @@ RUNS = [
     pytest.param(name, marks=[pytest.mark.slow] * (name.endswith("-2") and not name.startswith("td3")))
     for name in EXPECTED
 ]
-ALGORITHMS = "ppo a2c reinforce dqn ddpg td3 sac redq iql cql alphazero mappo grpo"
+ALGORITHMS = {1: "ppo a2c reinforce dqn ddpg td3 sac redq iql cql alphazero mappo grpo"}
+ALGORITHMS[2] = f"{ALGORITHMS[1]} stride bc"
 
 
 @pytest.fixture(params=RUNS)
@@ -76,7 +77,7 @@ def learned_arrays(run):
 @pytest.mark.parametrize("number", range(1, CHECKPOINT_FORMAT + 1))
 def test_every_released_algorithm_has_a_run_of_each_format(number):
     names = [name.split("@")[0] for name in EXPECTED if name.endswith(f"@format-{number}")]
-    assert {name.partition("-")[0] for name in names} == set(ALGORITHMS.split())
+    assert {name.partition("-")[0] for name in names} == set(ALGORITHMS[number].split())
 
 
 def test_the_policies_give_the_stored_actions(run):
