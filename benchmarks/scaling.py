@@ -56,8 +56,6 @@ def measure_ray() -> None:
         report_steps("One process", ppo)
     with learner(ray="local") as ppo:
         report_steps("Two actors", ppo, pause=0.3)  # After it, the actors' rollouts are waiting.
-        print(f"A batch: {len(pickle.dumps(ppo.experience.collect())):,} bytes")
-        time.sleep(0.3)
         weights, pool = ppo.experience._ray.policy.state_dict(), ppo.experience._ray._pool
         print(f"The actor's weights: {sum(weight.nbytes for weight in weights.values()):,} bytes")
         report("Publishing them", lambda: pool.publish(weights, pool.version + 1), repeats=99)
