@@ -93,6 +93,7 @@ def test_weights_are_not_read_against_other_bins(train):
     ("env", "settings", "message"),
     [
         ("CartPole-v1", {"alpha": 1}, "--alpha is not for this env's discrete actions"),
+        ("CartPole-v1", {"n_step_updates": 1}, "--n-step-updates is not for this env's discrete actions"),
         ("Pendulum-v1", {"final_epsilon": 0.1}, "--final-epsilon is not for this env's continuous actions"),
         ("Pendulum-v1", {"loss_function": "smooth_l1"}, "no use for --loss-function"),
         ("Pendulum-v1", {"normalize_rewards": False}, "set --value-limit"),
@@ -110,3 +111,43 @@ def test_a_setting_that_would_do_nothing_or_harm_is_refused(env, settings, messa
 )
 def test_it_learns_classic_control(train, env, frames, least):
     assert train("stride", env, frames=frames, threads=1).summary["return"] > least
+
+
+class Treadmill(gymnasium.Env):
+    """Its episodes last five steps, and only the first one may terminate."""
+
+    observation_space = action_space = gymnasium.spaces.Box(-1, 1, (1,))
+
+    def __init__(self, falls):
+        self.falls = falls
+
+    def reset(self, *, seed=None, options=None):
+        self.steps = 0
+        return np.zeros(1, "f"), {}
+
+    def step(self, action):
+        self.steps += 1
+        fell = self.falls and self.steps == 5
+        self.falls &= not fell
+        return np.zeros(1, "f"), 1.0, fell, self.steps == 5, {}
+
+
+def longest_returns(algorithm, frames):
+    longest = []
+    while algorithm.experience.frames < frames:
+        algorithm.replay.collect(at_random=True)
+        longest += [int(batch["steps_to_next_obs"].max()) for batch in algorithm.replay.due()]
+    return longest
+
+
+@pytest.mark.parametrize(("falls", "later"), [(False, 1), (True, 3)])
+def test_returns_shorten_unless_an_episode_has_terminated_even_before_a_resume(falls, later):
+    settings = {"warmup_frames": 20, "n_step_updates": 4, "frames": 40}
+    with (
+        built(lambda: Treadmill(falls), **settings) as first,
+        built(lambda: Treadmill(False), **settings) as second,
+    ):
+        assert longest_returns(first, 30) == [3] * 4 + [later] * 6
+        longest_returns(second, 30)
+        second.replay.load_state_dict(first.replay.state_dict())
+        assert longest_returns(second, 40) == [later] * 10

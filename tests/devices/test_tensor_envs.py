@@ -82,6 +82,18 @@ def test_replayed_returns_stop_at_an_episodes_end_and_at_the_newest_step(priorit
     assert (sample["next", "terminated"][:, 0] == (following[:, 2] == 3) & (now[:, 0] % 2 == 0)).all()
 
 
+@pytest.mark.parametrize(("simulator", "later"), [(TorchPendulum, 1), (LikeManiSkill, 3)])
+def test_strides_returns_shorten_unless_an_episode_has_terminated(simulator, later):
+    with built(
+        "stride", simulator, **REPLAY | {"batch_size": 64}, n_step_updates=8, value_limit=99
+    ) as stride:
+        longest = []
+        for _ in range(4):
+            stride.replay.collect(at_random=True)
+            longest += [int(batch["steps_to_next_obs"].max()) for batch in stride.replay.due()]
+    assert longest == [3] * 8 + [later] * 8
+
+
 def test_rows_are_drawn_by_their_priorities():
     settings = REPLAY | {"prioritized": True, "priority_alpha": 1.0, "batch_size": 8000}
     with built("sac", LikeManiSkill, **settings) as sac:

@@ -9,7 +9,6 @@ from canter import modules, objectives, training
 from canter.training import Actor, Algorithm, Envs, OffPolicySettings, UsageError, setting
 
 _OF_ACTORS = "actor_lr", "num_critics", "pessimism", "policy_delay", "alpha", "target_entropy"
-_STEPS_IN_A_TURN = 400
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,14 +24,10 @@ class StrideSettings(OffPolicySettings):
     tau: float = 0.02
     normalize_rewards_by: Literal["deviation", "peak"] = "peak"
     bins: int = setting(48, "bins over which a critic spreads a value", at_least=8, at_most=1024)
-    value_limit: float = setting(
-        1.5, "the value of the outermost bins, in rewards as they are learned", above=0
-    )
+    value_limit: float = setting(1.5, "the outermost bins' value, in rewards as they are learned", above=0)
     noise_hold: int = setting(32, "most steps for which exploring noise is kept", at_least=1, at_most=10**6)
 
-    actor_lr: float | None = setting(
-        None, "continuous: the actor's learning rate; by default a fifth of --lr", above=0
-    )
+    actor_lr: float | None = setting(None, "continuous: the actor's rate; by default --lr / 5", above=0)
     num_critics: int = setting(2, "continuous: how many critics to train", at_least=1, at_most=100)
     pessimism: float = setting(
         1.0, "continuous: 0 takes the mean of the critics, and 1 the least", at_least=0, at_most=1
@@ -41,6 +36,9 @@ class StrideSettings(OffPolicySettings):
     alpha: float = setting(0.002, "continuous: first weight of the entropy", above=0)
     target_entropy: float | None = setting(
         None, "continuous: entropy to hold the policy at; by default that of a deviation of 0.15"
+    )
+    n_step_updates: int = setting(
+        20_000, "continuous: updates after which --n-step is 1, unless an episode has terminated", at_least=0
     )
     final_epsilon: float = setting(0.02, "discrete: last share of random actions", at_least=0, at_most=1)
     exploration: float = setting(0.1, "discrete: share of the run over which that falls from 1", above=0)
@@ -72,13 +70,12 @@ class Stride(Algorithm):
 
     def __init__(self, settings: StrideSettings, experience: Envs) -> None:
         super().__init__(settings, experience)
-        self.actor = self.make_actor(settings, experience.interface)
-        self.discrete, self.critics, groups = experience.interface.discrete, None, {}
+        self.actor = self.make_actor(settings, interface := experience.interface)
+        self.discrete, self.critics, groups = interface.discrete, None, {}
         self.has_signal = settings.her or bool(experience.device)  # Looking would wait for the device.
         self.searched, self.least_reward, self.most_reward = 0.0, math.inf, -math.inf
-        unused = _OF_ACTORS if self.discrete else ("final_epsilon", "exploration")
-        kind = experience.interface.actions.kind
-        settings.refuse_changed(unused, f"{{}} is not for this env's {kind} actions.")
+        unused = (*_OF_ACTORS, "n_step_updates") if self.discrete else ("final_epsilon", "exploration")
+        settings.refuse_changed(unused, f"{{}} is not for this env's {interface.actions.kind} actions.")
         if not self.discrete:
             self.critics = training.Critics(settings, self.actor, settings.num_critics, bins=settings.bins)
         norms = self.make_constraint()  # Before the targets are copied.
@@ -88,7 +85,10 @@ class Stride(Algorithm):
             groups["alpha"] = [self.loss.base.log_alpha], settings.lr / 4
         targets = objectives.SoftUpdate(self.loss.base, tau=settings.tau)
         self.learner = training.Learner(self, self.loss, groups=groups, targets=targets, constraint=norms)
-        self.replay = training.Replay(experience, self.actor, squared_errors=False, random_warmup=False)
+        shorten_after = None if self.discrete else settings.n_step_updates
+        self.replay = training.Replay(
+            experience, self.actor, squared_errors=False, random_warmup=False, shorten_after=shorten_after
+        )
 
     @classmethod
     def make_actor(cls, settings: Any, interface: Any) -> Actor:
@@ -139,8 +139,8 @@ class Stride(Algorithm):
         self.has_signal = bool(has_differed or self.searched > 0.5)
 
     def _longest_hold(self) -> int:
-        """Held actions gather momentum, and single ones solve puzzles. So they take turns."""
-        turn = self.experience.frames // (self.settings.num_envs * _STEPS_IN_A_TURN)
+        """Held actions gather momentum, and single ones solve puzzles. So they take turns of 400 steps."""
+        turn = self.experience.frames // (self.settings.num_envs * 400)
         return 1 if turn % 2 else self.settings.noise_hold
 
     def _epsilon(self) -> float:

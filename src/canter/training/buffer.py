@@ -36,6 +36,11 @@ class StepBuffer(ReplayBuffer):
             self._refilled, self._write_again = steps, self._writer_of(steps)
         self._write_again()
 
+    def limit_returns(self, steps: Any) -> None:
+        """From now on a return covers at most that many steps."""
+        assert self._multi_step is not None
+        self._multi_step.n_steps = int(steps)
+
     def draw(self, experience: Any, hindsight: Any = None) -> Record:
         """A sample as a loss takes it, normalised by the present statistics of `experience`."""
         sample = self.sample_flat(self._batch_size)  # type: ignore[arg-type]

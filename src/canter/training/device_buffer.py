@@ -20,6 +20,7 @@ class DeviceBuffer:
         self._settings, self._lanes, self._least_priority = settings, settings.num_envs, least_priority
         self._capacity, self._written, self.beta = math.ceil(size / self._lanes), 0, 1.0
         self._columns: Record = {}
+        self._longest: int | Tensor = settings.n_step
         self._largest = torch.ones((), device=settings.device)  # The priority that new steps get.
 
     def __len__(self) -> int:
@@ -37,6 +38,10 @@ class DeviceBuffer:
                 self._columns[key] = tensor.new_zeros(self._capacity, self._lanes, *tensor.shape[2:])
             self._columns[key].index_copy_(0, times % self._capacity, tensor[:, skipped:].transpose(0, 1))
         self._written += count
+
+    def limit_returns(self, steps: int | Tensor) -> None:
+        """From now on a return covers at most that many steps."""
+        self._longest = steps
 
     def draw(self, experience: Any, hindsight: None = None) -> Record:
         rows, sample = self._rows()
@@ -99,7 +104,7 @@ class DeviceBuffer:
         done, reward = (
             self._flat(key).index_select(0, window.view(-1)).view(window.shape) for key in (DONE, _REWARD)
         )
-        counts = (ahead <= stored_after[:, None]) & (done.cumsum(1) == done)
+        counts = (ahead <= stored_after[:, None]) & (ahead < self._longest) & (done.cumsum(1) == done)
         returns = torch.where(counts, reward * self._settings.gamma**ahead, 0.0).sum(1, keepdim=True)
         steps = counts.sum(1)
         return window.gather(1, steps[:, None] - 1)[:, 0], returns, steps

@@ -18,6 +18,7 @@ from canter.training.experience.envs import Envs
 from canter.training.hindsight import Hindsight
 from canter.training.networks.acting import random_actions
 from canter.training.settings.off_policy import ROUNDING
+from canter.training.shortening import Shortening
 
 _LEAST_PRIORITY = 1e-6
 _LONGEST_WARMUP = 0.2  # As a share of a run by the clock, which might otherwise never learn in a slow env.
@@ -31,10 +32,17 @@ class Replay:
     Args:
         squared_errors: whether the loss's "td_error" is squared. Priorities are absolute errors.
         random_warmup: if false, the untrained actor explores in the warm-up too.
+        shorten_after: after this many batches, returns have one step, for as long as no episode has terminated.
     """
 
     def __init__(
-        self, envs: Envs, actor: Any, *, squared_errors: bool = True, random_warmup: bool = True
+        self,
+        envs: Envs,
+        actor: Any,
+        *,
+        squared_errors: bool = True,
+        random_warmup: bool = True,
+        shorten_after: int | None = None,
     ) -> None:
         self._envs, self._squared, self._given = envs, squared_errors, 0
         self._batch: Record | None = None  # The envs' last, which they may refill.
@@ -52,6 +60,9 @@ class Replay:
         keys: list[Key] = [*seen, *map(next_key, seen), "action", ("next", "reward"), ("next", "terminated")]
         self._hindsight = Hindsight(envs) if settings.her else None
         self._looks_ahead = settings.n_step > 1 or settings.her
+        self._shortening = None
+        if shorten_after is not None and settings.n_step > 1:
+            self._shortening = Shortening(shorten_after, settings.n_step)
         self._sources = {key: key for key in (*keys, *[DONE] * self._looks_ahead)}
         if "observation" in envs._moments:
             self._sources |= {
@@ -85,6 +96,8 @@ class Replay:
             if self._looks_ahead and not envs.device:  # No return or goal may span episodes that were lost.
                 self._steps[TRAJ_IDS] = np.full(batch[DONE].shape[1::-1], envs._restarts, np.int32).T
         self._buffer.keep(self._steps)
+        if self._shortening:
+            self._shortening.note(self._steps)
         return self._steps
 
     def due(self) -> Iterator[Record]:
@@ -94,6 +107,8 @@ class Replay:
         if settings.prioritized:
             (self._buffer if envs.device else self._buffer.sampler).beta = self._beta()
         while self._given < earned:
+            if self._shortening:
+                self._buffer.limit_returns(self._shortening.longest(self._given))
             self._given += 1
             batch = self._buffer.draw(envs, self._hindsight)
             self._rows = batch.pop("index")
@@ -121,18 +136,24 @@ class Replay:
 
     def state_dict(self) -> dict[str, Any]:
         """Views of the buffer, which the next `collect` changes. A copy might not fit in memory."""
-        cut = {"warmup": self._warmup} if self._warmup != self._settings.warmup_frames else {}
+        rest = {"given": self._given}
+        if self._warmup != self._settings.warmup_frames:
+            rest["warmup"] = self._warmup
+        if self._shortening:
+            rest["has_terminated"] = bool(self._shortening.has_terminated)
         if self._envs.device:
-            return {"buffer": self._buffer.state_dict(), "given": self._given} | cut
+            return {"buffer": self._buffer.state_dict()} | rest
         if self._waiting:
             self._take_errors()
         with self._buffer.snapshot() as state:
-            return {"buffer": state, "given": self._given} | cut
+            return {"buffer": state} | rest
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Go on from a `state_dict`."""
         saved, self._given = state["buffer"], state["given"]
         self._warmup = state.get("warmup", self._warmup)
+        if self._shortening:
+            self._shortening.has_terminated = state.get("has_terminated", False)
         if self._envs.device:
             self._buffer.load_state_dict(saved)
             if self._envs._restarts:
