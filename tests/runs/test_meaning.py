@@ -130,6 +130,16 @@ def test_an_edit_that_cannot_be_taken_is_refused_and_changes_nothing(train):
     assert resume(run).summary["frames"] == 32
 
 
+@pytest.mark.parametrize(("before", "after"), [(1, 3), (3, 1)])
+def test_n_step_may_be_edited_but_not_to_or_from_one(train, before, after):
+    run = train("sac", "Pendulum-v1", **REPLAY, n_step=before, callback=stop_at_frame(16)).run
+    edit(run, n_step=after)
+    with pytest.raises(canter.UsageError, match=f"was edited: n_step was {before}"):
+        resume(run)
+    edit(run, n_step=2 * before - 1)
+    assert resume(run).summary["frames"] == 24
+
+
 # These leave so short a run's weights as they are, or are tried elsewhere.
 INERT = {
     "log_every",
@@ -171,16 +181,20 @@ def test_every_edited_setting_changes_the_run_or_is_refused(
     train, tmp_path, algorithm, env, settings, unused
 ):
     part = train(algorithm, env, **settings, preset=False, callback=stop_at_frame(16))
-    unedited, ignored = weights(resume(shutil.copytree(part.run, tmp_path / "unedited")).run), []
+    unedited = weights(resume(shutil.copytree(part.run, tmp_path / "unedited")).run)
+    ignored, refusals = [], {}
     for name, value in dataclasses.asdict(part.config.settings).items():
         if name not in INERT and name not in unused.split():
             edit(
                 run := shutil.copytree(part.run, tmp_path / name),
                 **{name: {"rollout_steps": 2, "target_kl": 1e-8}.get(name) or another(value)},
             )
-            with contextlib.suppress(canter.UsageError):
+            try:
                 ignored += [name] * (weights(resume(run).run) == unedited)
+            except canter.UsageError as error:
+                refusals[name] = str(error).replace(str(run), "").replace("-", "_")
     assert ignored == []
+    assert {name: message for name, message in refusals.items() if name not in message} == {}
 
 
 def test_a_run_from_a_larger_machine_takes_no_more_threads_than_there_are_cores(train, monkeypatch):

@@ -23,10 +23,12 @@ from canter.core.ranks import Ranks
 from canter.objectives.value.functional import vtrace_advantage_estimate
 from canter.runs.catalogue import algorithm_class
 from canter.runs.folder import RunFolder
-from canter.runs.scaling import own_settings
+from canter.runs.scaling import made_algorithm, own_settings
+from canter.sources.envs.opening import open_source
 from canter.training import Advantages
 from examples import ray_collector
 from tests.algorithms.building import built
+from tests.algorithms.test_stride import Treadmill, longest_returns
 from tests.fake_ray import clusters  # noqa: F401
 from tests.scaling_checks import REPLAYED, UPDATES, check_replayed_update, check_update
 
@@ -200,6 +202,19 @@ def test_two_ranks_make_the_update_of_one_process_on_the_joined_batch(case):
 @pytest.mark.parametrize("name", REPLAYED)
 def test_two_ranks_make_the_update_of_one_process_on_the_joined_samples(name, tmp_path):
     on_two_ranks(check_replayed_update, name, tmp_path)
+
+
+def test_a_termination_on_one_rank_keeps_strides_returns_long_on_all():
+    def check(ranks):
+        settings = {"frames": 40, "warmup_frames": 20, "num_envs": 2, "n_step_updates": 4, "hidden": (8,)}
+        settings = algorithm_class("stride").Settings(
+            **settings, normalize_rewards=True, backend="torch", device="cpu", threads=1
+        )
+        source = open_source(lambda: Treadmill(falls=ranks.rank == 1), vars(settings))
+        with made_algorithm("stride", own_settings(settings, ranks), source, ranks) as stride:
+            assert longest_returns(stride, 40) == [3] * 20
+
+    on_two_ranks(check)
 
 
 @pytest.mark.parametrize(

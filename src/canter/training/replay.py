@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from canter.core.arrays import to_host
+from canter.core.errors import UsageError
 from canter.core.record import Key, Record, next_key
 from canter.core.seeding import derive_seed
 from canter.data import PrioritizedSampler
@@ -62,7 +63,7 @@ class Replay:
         self._looks_ahead = settings.n_step > 1 or settings.her
         self._shortening = None
         if shorten_after is not None and settings.n_step > 1:
-            self._shortening = Shortening(shorten_after, settings.n_step)
+            self._shortening = Shortening(shorten_after, settings.n_step, envs._ranks)
         self._sources = {key: key for key in (*keys, *[DONE] * self._looks_ahead)}
         if "observation" in envs._moments:
             self._sources |= {
@@ -152,13 +153,17 @@ class Replay:
         """Go on from a `state_dict`."""
         saved, self._given = state["buffer"], state["given"]
         self._warmup = state.get("warmup", self._warmup)
-        if self._shortening:
-            self._shortening.has_terminated = state.get("has_terminated", False)
+        if self._shortening:  # A run that was saved without shortening keeps its long returns.
+            self._shortening.has_terminated = state.get("has_terminated", True)
         if self._envs.device:
             self._buffer.load_state_dict(saved)
             if self._envs._restarts:
                 self._buffer.cut_episodes()
             return
+        if (columns := saved["storage"]["columns"]) and (DONE in columns) != self._looks_ahead:
+            raise UsageError(
+                "A buffer for returns of one step keeps other columns than one for longer returns."
+            )
         # A buffer that is no larger than its run has never wrapped, so it can grow when the run is lengthened.
         size = max(saved["settings"]["max_size"], self._buffer.storage.max_size)
         self._allocate(size)

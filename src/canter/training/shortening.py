@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from canter.core.ranks import Ranks
 from canter.core.record import Record
 
 
@@ -12,12 +13,12 @@ class Shortening:
     Where episodes terminate they stay worth that, since they carry the news of an end back sooner.
     """
 
-    def __init__(self, updates: int, n_step: int) -> None:
-        self._updates, self._n_step = updates, n_step
+    def __init__(self, updates: int, n_step: int, ranks: Ranks) -> None:
+        self._updates, self._n_step, self._ranks = updates, n_step, ranks
         self.has_terminated: Any = False  # On a device it is a tensor, which is never read.
 
     def note(self, steps: Record) -> None:
-        self.has_terminated = steps["next", "terminated"].any() | self.has_terminated
+        self.has_terminated = self._ranks.any(steps["next", "terminated"].any() | self.has_terminated)
 
     def longest(self, updates: int) -> Any:
         """The most steps that a return covers after that many updates."""
