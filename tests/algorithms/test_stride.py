@@ -94,6 +94,7 @@ def test_weights_are_not_read_against_other_bins(train):
     [
         ("CartPole-v1", {"alpha": 1}, "--alpha is not for this env's discrete actions"),
         ("CartPole-v1", {"n_step_updates": 1}, "--n-step-updates is not for this env's discrete actions"),
+        ("Pendulum-v1", {"n_step_updates": 1, "n_step": 1}, "--n-step-updates needs an --n-step above 1"),
         ("Pendulum-v1", {"final_epsilon": 0.1}, "--final-epsilon is not for this env's continuous actions"),
         ("Pendulum-v1", {"loss_function": "smooth_l1"}, "no use for --loss-function"),
         ("Pendulum-v1", {"normalize_rewards": False}, "set --value-limit"),

@@ -38,7 +38,7 @@ class StrideSettings(OffPolicySettings):
         None, "continuous: entropy to hold the policy at; by default that of a deviation of 0.15"
     )
     n_step_updates: int = setting(
-        20_000, "continuous: updates after which --n-step is 1, unless an episode has terminated", at_least=0
+        20_000, "continuous: updates after which --n-step is 1, until any episode has terminated", at_least=0
     )
     final_epsilon: float = setting(0.02, "discrete: last share of random actions", at_least=0, at_most=1)
     exploration: float = setting(0.1, "discrete: share of the run over which that falls from 1", above=0)
@@ -55,11 +55,11 @@ class StrideSettings(OffPolicySettings):
 
     def reconciled(self, given: Mapping[str, Any]) -> Self:
         self.refuse_changed(["loss_function", "warmup_hold"], "stride has no use for {}. Leave it out.")
+        if self.n_step == 1:
+            self.refuse_changed(["n_step_updates"], "{} needs an --n-step above 1, and so no --her.")
         is_scaled = self.normalize_rewards and self.normalize_rewards_by == "peak"
         if not is_scaled and self.value_limit == type(self).value_limit:
-            raise UsageError(
-                "Unless stride normalises rewards by their peak, set --value-limit above any return."
-            )
+            raise UsageError("Unless rewards are normalised by peak, set --value-limit above any return.")
         return super().reconciled(given)
 
 
@@ -140,8 +140,7 @@ class Stride(Algorithm):
 
     def _longest_hold(self) -> int:
         """Held actions gather momentum, and single ones solve puzzles. So they take turns of 400 steps."""
-        turn = self.experience.frames // (self.settings.num_envs * 400)
-        return 1 if turn % 2 else self.settings.noise_hold
+        return 1 if self.experience.frames // (self.settings.num_envs * 400) % 2 else self.settings.noise_hold
 
     def _epsilon(self) -> float:
         if self.replay.is_warming_up and not self.settings.init_from:
