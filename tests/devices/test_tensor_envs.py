@@ -256,7 +256,7 @@ def test_an_edit_that_the_buffer_cannot_follow_is_refused(train, name, value):
 @pytest.mark.parametrize(
     ("algorithm", "settings"),
     [
-        ("ppo", {"frames": 400_000, "num_envs": 64, "gamma": 0.95}),
+        ("ppo", {"frames": 400_000, "gamma": 0.95}),
         ("sac", {"frames": 40_000, "num_envs": 8, "updates_per_frame": 0.25}),
         ("auto", {"frames": 40_000}),
     ],

@@ -144,6 +144,7 @@ def test_n_step_may_be_edited_but_not_to_or_from_one(train, before, after):
 INERT = {
     "log_every",
     "checkpoint_every",
+    "eval_env",
     "eval_every",
     "eval_episodes",
     "stop_at",
@@ -152,6 +153,11 @@ INERT = {
     "frames",
 }
 INERT |= {"device", "backend", "env_args", "network", "ray", "workers", "action_mask", "init_from"}
+EDITS = {
+    "rollout_steps": 2,
+    "target_kl": 1e-8,
+    "wrappers": ["gymnasium.wrappers:TimeLimit(max_episode_steps=3)"],
+}
 
 
 def another(value):
@@ -185,10 +191,8 @@ def test_every_edited_setting_changes_the_run_or_is_refused(
     ignored, refusals = [], {}
     for name, value in dataclasses.asdict(part.config.settings).items():
         if name not in INERT and name not in unused.split():
-            edit(
-                run := shutil.copytree(part.run, tmp_path / name),
-                **{name: {"rollout_steps": 2, "target_kl": 1e-8}.get(name) or another(value)},
-            )
+            run = shutil.copytree(part.run, tmp_path / name)
+            edit(run, **{name: EDITS.get(name) or another(value)})
             try:
                 ignored += [name] * (weights(resume(run).run) == unedited)
             except canter.UsageError as error:

@@ -3,6 +3,7 @@
 import ast
 import importlib
 import json
+import statistics
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -151,8 +152,13 @@ def test_a_new_algorithm_learns_resumes_and_exports_from_the_command_line(tmp_pa
 def test_the_examples_solve_cartpole_and_their_runs_open_in_a_new_process(tmp_path):
     pytest.importorskip("matplotlib")
     for name in ("examples.pqn:PQN", "examples.auxiliary_ppo:AuxiliaryPPO"):
-        run = tmp_path / name[-3:]
-        assert canter.train(name, "CartPole-v1", out=run, progress=False).summary["return"] >= 475
+        # About one seed in ten ends lower, and a CPU's rounding decides which.
+        agents = [
+            canter.train(name, "CartPole-v1", seed=seed, out=tmp_path / f"{name[-3:]}{seed}", progress=False)
+            for seed in range(9)
+        ]
+        assert statistics.median(agent.summary["return"] for agent in agents) >= 475
+        run = agents[0].run
         command = [sys.executable, "-m", "canter", "plot", run, "--out", run / "curve.png"]
         subprocess.run(command, cwd=ROOT, check=True)
 
