@@ -28,7 +28,10 @@ def main(frames: int = 51_200, address: str = "local") -> float:
 
     advantage = VTrace(gamma=0.98, actor_network=policy, value_network=critic)
     loss = ClipPPOLoss(policy, critic, normalize_advantage=True)
-    optimizer = torch.optim.Adam(loss.parameters(), lr=1e-3)
+    # The critic has returns of up to 50 to reach, so it needs the higher rate.
+    optimizer = torch.optim.Adam(
+        [{"params": policy.parameters(), "lr": 3e-4}, {"params": critic.parameters(), "lr": 3e-3}]
+    )
 
     with RayCollector(
         [make_envs] * 2, policy, frames_per_batch=1024, total_frames=frames, address=address
