@@ -140,7 +140,8 @@ class Stride(Algorithm):
 
     def _longest_hold(self) -> int:
         """Held actions gather momentum, and single ones solve puzzles. So they take turns of 400 steps."""
-        return 1 if self.experience.frames // (self.settings.num_envs * 400) % 2 else self.settings.noise_hold
+        turn = self.experience.frames // (self.settings.num_envs * 400)
+        return 1 if turn % 2 else self.settings.noise_hold
 
     def _epsilon(self) -> float:
         if self.replay.is_warming_up and not self.settings.init_from:
