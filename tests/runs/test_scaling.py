@@ -213,6 +213,8 @@ def test_a_termination_on_one_rank_keeps_strides_returns_long_on_all():
         source = open_source(lambda: Treadmill(falls=ranks.rank == 1), vars(settings))
         with made_algorithm("stride", own_settings(settings, ranks), source, ranks) as stride:
             assert longest_returns(stride, 40) == [3] * 20
+            ranks.any = lambda flag: pytest.fail("ranks that know of a termination still exchange it")
+            assert longest_returns(stride, 44) == [3] * 4
 
     on_two_ranks(check)
 

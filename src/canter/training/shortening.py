@@ -18,7 +18,8 @@ class Shortening:
         self.has_terminated: Any = False  # On a device it is a tensor, which is never read.
 
     def note(self, steps: Record) -> None:
-        self.has_terminated = self._ranks.any(steps["next", "terminated"].any() | self.has_terminated)
+        if self.has_terminated is not True:  # Ranks learn of it together, and then have nothing to exchange.
+            self.has_terminated = self._ranks.any(steps["next", "terminated"].any() | self.has_terminated)
 
     def longest(self, updates: int) -> Any:
         """The most steps that a return covers after that many updates."""
