@@ -139,7 +139,9 @@ def test_a_poor_policy_is_let_go_and_improved(train):
 def test_a_tables_own_bounds_are_carried_into_the_envs(train, tmp_path):
     origin = train("bc", log_of(tmp_path, "continuous"), updates=3000, lr=0.01)
     assert origin.policy.interface.action_space != Aim().action_space
-    assert error_of(train("auto", Aim, init_from=origin.run, frames=100), "continuous") < 0.05
+    taught = train("auto", Aim, init_from=origin.run, frames=1, updates_per_frame=0.01)
+    assert taught.summary["updates"] == 0  # The handover lets updates move the actor by about 0.05.
+    assert error_of(taught, "continuous") < 0.01
 
 
 @pytest.mark.slow
