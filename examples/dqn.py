@@ -1,4 +1,4 @@
-"""Double DQN with prioritized replay and three-step returns on CartPole. Run it as `python examples/dqn.py`."""
+"""Double DQN with prioritized replay and five-step returns on CartPole. Run it as `python examples/dqn.py`."""
 
 import torch
 from tensordict.nn import TensorDictSequential
@@ -13,7 +13,7 @@ from canter.objectives import DQNLoss, HardUpdate
 GAMMA = 0.99
 
 
-def main(frames: int = 24_000, warmup_frames: int = 1000) -> float:
+def main(frames: int = 50_000, warmup_frames: int = 1000) -> float:
     """Train, and return the score of one greedy episode, which is at most 500."""
     torch.manual_seed(0)
     env = GymEnv("CartPole-v1")
@@ -21,11 +21,11 @@ def main(frames: int = 24_000, warmup_frames: int = 1000) -> float:
     exploration = EGreedyModule(env.action_spec, eps_init=1.0, eps_end=0.02, annealing_num_steps=frames // 5)
 
     buffer = TensorDictPrioritizedReplayBuffer(
-        alpha=0.6, beta=0.4, storage=LazyTensorStorage(frames), multi_step=MultiStep(GAMMA, 3), batch_size=128
+        alpha=0.6, beta=0.4, storage=LazyTensorStorage(frames), multi_step=MultiStep(GAMMA, 5), batch_size=128
     )
     loss = DQNLoss(policy, double_dqn=True).make_value_estimator(gamma=GAMMA)
     targets = HardUpdate(loss, value_network_update_interval=100)
-    optimizer = torch.optim.Adam(loss.parameters(), lr=2e-3)
+    optimizer = torch.optim.Adam(loss.parameters(), lr=5e-3)
     decay = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, frames // 4)
 
     @canter.capture

@@ -22,7 +22,10 @@ def main(frames: int = 40_960) -> float:
 
     advantage = GAE(gamma=0.98, lmbda=0.95, value_network=critic)
     loss = ClipPPOLoss(policy, critic, normalize_advantage=True)
-    optimizer = torch.optim.Adam(loss.parameters(), lr=1e-3)
+    # The critic has returns of up to 50 to reach, so it needs the higher rate.
+    optimizer = torch.optim.Adam(
+        [{"params": policy.parameters(), "lr": 3e-4}, {"params": critic.parameters(), "lr": 3e-3}]
+    )
 
     @canter.capture
     def update(steps):

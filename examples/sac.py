@@ -12,7 +12,7 @@ from canter.modules import MLP, ProbabilisticActor, TanhNormal, ValueOperator
 from canter.objectives import SACLoss, SoftUpdate
 
 
-def main(frames: int = 6000, warmup_frames: int = 1000) -> float:
+def main(frames: int = 10_000, warmup_frames: int = 1000) -> float:
     """Train, and return the score of one deterministic episode. Random actions get about −1,200."""
     torch.manual_seed(0)
     env = GymEnv("Pendulum-v1")
